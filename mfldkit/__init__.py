@@ -3,6 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
+# Its import hook must be in place before any module that a name has moved from.
+from mfldkit._support import moved as _moved  # noqa: F401
+
+# isort: split
 from mfldkit._derivatives.frameworks.wrappers import from_jax, from_torch
 from mfldkit._finish.constraints import InfeasibleError
 from mfldkit._interfaces.dynamics import Annealer, Reduction

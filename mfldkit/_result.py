@@ -1,7 +1,4 @@
-"""What `solve`, `certify` and `simulate` return.
-
-It belongs to the `_model` layer, but stored estimators are pickles that name this module, so it stays here.
-"""
+"""What `solve`, `certify` and `simulate` return. It belongs to the `_model` layer."""
 
 import dataclasses
 import os

@@ -1,6 +1,5 @@
 """What `equilibrate` returns."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -21,7 +20,7 @@ from mfldkit._model.problem import Problem, checked_particle_count, checked_posi
 from mfldkit._result import History, integral_of
 from mfldkit._support.checks import Array, generator, whole_number
 from mfldkit._support.display import Displayed, Table, counted
-from mfldkit._support.pickling import pickled_apart, unpickled
+from mfldkit._support.pickling import Stored, unpickled
 from mfldkit._support.storage import write_archive
 
 CHECKED_PARTICLES = 16
@@ -125,17 +124,13 @@ class Equilibrium(Displayed):
         write_archive(path, "equilibrium", content)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The problem is pickled apart, so that a lambda in it loses none of the numbers.
         state = {name: value for name, value in vars(self).items() if name != "_energy"}
-        return state | {"_problem": pickled_apart(self._problem)}
+        return state | {"_problem": Stored("problem", self._problem)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _problem=unpickled(state["_problem"]))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Equilibrium":
-        twin = copy.deepcopy(dataclasses.replace(self, _problem=None).__getstate__(), memo)
-        twin["_problem"] = self._problem
-        return Equilibrium(**twin)
+        stored = state["_problem"]  # older pickles hold its bytes
+        problem = stored.part if isinstance(stored, Stored) else unpickled(stored)
+        vars(self).update(state, _problem=problem if isinstance(problem, Problem) else None)
 
     @functools.cached_property
     def _energy(self) -> Energy:
@@ -144,8 +139,8 @@ class Equilibrium(Displayed):
     def _known_problem(self) -> Problem:
         if self._problem is None:
             raise ValueError(
-                "this needs the problem, which a saved file does not hold, and which pickling loses if it "
-                "has a lambda or a local function; save the equilibrium, and use mfldkit.load(path, problem)"
+                "this needs the problem, which a saved file does not hold, and which pickling loses if its "
+                "code cannot be stored or loaded; save the equilibrium, and use mfldkit.load(path, problem)"
             )
         return self._problem
 

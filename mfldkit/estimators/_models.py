@@ -1,4 +1,4 @@
-"""The two estimators. Stored pickles name this module, its two classes and their fitted attributes."""
+"""The two estimators. Stored pickles name their fitted attributes."""
 
 from typing import Self
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import design_models
 import numpy as np
@@ -30,9 +31,11 @@ def assert_same_numbers(copied, design):
         (emax, (0, 150), {"theta": [0, 1, 25], "criterion": "c", "c": lambda theta: theta[2]}),
         (predictor, (-5, 5), {"theta": [0, 1], "family": "binomial", "interest": {0: 0, 1: 1}.keys()}),
         (quadratic, [(-1, 1), [0, 1, 2]], {}),
+        (lambda x: x ** [0, 1, 2], (-1, 1), {"where": lambda x: 0.5 - x[:, 0]}),
+        (emax, (0, 150), {"theta": [1, 1, 25], "family": lambda mean: 1 / mean}),
     ],
 )
-def test_a_model_that_can_be_imported_is_kept(model, space, options):
+def test_the_model_is_kept(model, space, options):
     design = mk.optimal_design(model, space, seed=0, **options)
     copied = reloaded(design)
     assert_same_numbers(copied, design)
@@ -41,21 +44,26 @@ def test_a_model_that_can_be_imported_is_kept(model, space, options):
     assert copied.augment(design.points, 3).value == design.augment(design.points, 3).value
 
 
+def locked(function):
+    """The same function, which no pickle can hold."""
+    return lambda *arguments, lock=threading.Lock(): function(*arguments)  # noqa: B008
+
+
 @pytest.mark.parametrize(
     ("model", "options", "lost"),
     [
-        (lambda x: x ** [0, 1, 2], {}, "model"),
-        (lambda x, theta: emax(x, theta), {"theta": [0, 1, 25]}, "model"),
-        (emax, {"theta": [1, 1, 25], "family": lambda mean: 1 / mean}, "family"),
+        (locked(lambda x: x ** [0, 1, 2]), {}, "model"),
+        (locked(emax), {"theta": [0, 1, 25]}, "model"),
+        (emax, {"theta": [1, 1, 25], "family": locked(lambda mean: 1 / mean)}, "family"),
     ],
 )
-def test_a_lambda_is_lost_only_in_a_pickle(model, options, lost):
+def test_a_function_with_a_lock_is_lost_only_in_a_pickle(model, options, lost):
     design = mk.optimal_design(model, (0, 150), seed=0, **options)
     assert copy.deepcopy(design).efficiency([0, 50, 150]) == design.efficiency([0, 50, 150])
     copied = reloaded(reloaded(design))
     assert_same_numbers(copied, design)
     for call in (copied.efficiency, copied.sensitivity, lambda runs: copied.augment(runs, 2)):
-        with pytest.raises(ValueError, match=f"{lost}, which was lost when the design was pickled"):
+        with pytest.raises(ValueError, match=f"{lost}, which was lost in pickling"):
             call([0, 50, 150])
 
 

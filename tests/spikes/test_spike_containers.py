@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import autograd.numpy as anp
@@ -75,8 +76,7 @@ def own_fit(features):
     return mk.recover(bumps(np.array([[20.3]]))[0], features, mk.manifold("box", 0, 59))
 
 
-def test_every_result_pickles(monkeypatch):
-    monkeypatch.delitem(sys.modules, "cloudpickle", raising=False)
+def test_every_result_pickles():
     for fit in (mk.deconvolve(IMAGE, 1.2), mk.line_spectrum(T, tones(T, [0.2], [1])), own_fit(bumps)):
         loaded = pickle.loads(pickle.dumps(fit))
         assert repr(loaded) == repr(fit)
@@ -86,20 +86,19 @@ def test_every_result_pickles(monkeypatch):
     assert pickle.loads(pickle.dumps(stack)).findings == stack.findings
 
 
-def test_a_fit_of_a_lambda_keeps_its_numbers(monkeypatch):
-    monkeypatch.delitem(sys.modules, "cloudpickle", raising=False)
-    fit = own_fit(lambda points: bumps(points))
+def test_a_fit_whose_features_hold_a_lock_keeps_its_numbers():
+    lock = threading.Lock()
+    fit = own_fit(lambda points: lock and bumps(points))
     loaded = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(fit))))
     assert repr(loaded) == repr(fit) and np.array_equal(loaded.residual, fit.residual)
-    with pytest.raises(ValueError, match=r"lost in pickling.*lambda"):
+    with pytest.raises(ValueError, match="problem, which was lost in pickling"):
         loaded.certificate([20.3])
     for twin in (copy.copy(fit), copy.deepcopy(fit)):
         assert twin.certificate([20.3]) == pytest.approx(1)
 
 
-def test_cloudpickle_keeps_a_lambda():
-    cloudpickle = pytest.importorskip("cloudpickle")
-    loaded = pickle.loads(cloudpickle.dumps(own_fit(lambda points: bumps(points))))
+def test_a_pickle_keeps_a_lambda():
+    loaded = pickle.loads(pickle.dumps(own_fit(lambda points: bumps(points))))
     assert loaded.certificate([20.3]) == pytest.approx(1)
 
 

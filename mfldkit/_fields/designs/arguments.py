@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from mfldkit._fields.designs.linearised import LinearisedRegressors
 from mfldkit._fields.designs.model import ModelRegressors
-from mfldkit._fields.designs.pickling import StoredFunction
 from mfldkit._support.checks import Array
+from mfldkit._support.pickling import StoredFunction
 from mfldkit_plugins.objectives.design import OptimalDesign
 from mfldkit_plugins.objectives.design.criteria import Interest
 

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mfldkit._fields.designs.names import NamedArray, checked_names
-from mfldkit._fields.designs.pickling import StoredFunction
 from mfldkit._fields.designs.spaces import SpaceLike, design_space, region_of
 from mfldkit._fields.designs.tables import DataFrame, is_frame
 from mfldkit._support.checks import Array, real_array
+from mfldkit._support.pickling import StoredFunction
 
 SettingsLike: TypeAlias = Any
 """Unchecked settings of the factors: rows, a frame, or a mapping of columns."""

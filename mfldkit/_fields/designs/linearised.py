@@ -14,12 +14,12 @@ from mfldkit._fields.designs.factors import Factors
 from mfldkit._fields.designs.families import WeightFunction, root_weight_function
 from mfldkit._fields.designs.model import ModelRegressors, UserModel
 from mfldkit._fields.designs.names import NamedArray
-from mfldkit._fields.designs.pickling import StoredFunction
 from mfldkit._fields.designs.progress import count_model_call
 from mfldkit._fields.designs.responses import decorrelating_matrix
 from mfldkit._fields.designs.theta import ThetaLike, read_theta
 from mfldkit._support import deadline
 from mfldkit._support.checks import Array
+from mfldkit._support.pickling import StoredFunction
 from mfldkit_plugins.objectives.design.regressors import MaybeTraced
 
 # A model is tried on two numbers of points, so that a wrong shape cannot be right by chance. The larger

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mfldkit._fields.designs.factors import Factors
-from mfldkit._fields.designs.pickling import StoredFunction
 from mfldkit._fields.designs.progress import count_model_call
 from mfldkit._fields.designs.responses import decorrelating_matrix
 from mfldkit._support.checks import Array
+from mfldkit._support.pickling import StoredFunction
 from mfldkit_plugins.objectives.design.regressors import MaybeTraced, NamedRegressors
 
 UserModel: TypeAlias = Callable[..., Any]

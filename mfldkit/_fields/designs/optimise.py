@@ -14,7 +14,6 @@ from mfldkit._fields.designs.factors import Factors
 from mfldkit._fields.designs.families import WeightFunction
 from mfldkit._fields.designs.linearised import LinearisedRegressors
 from mfldkit._fields.designs.model import LinearModelRegressors, UserModel
-from mfldkit._fields.designs.pickling import StoredFunction
 from mfldkit._fields.designs.progress import showing_model_calls
 from mfldkit._fields.designs.reliability import batch_dependence
 from mfldkit._fields.designs.spaces import SpaceLike
@@ -23,6 +22,7 @@ from mfldkit._fields.designs.theta import ThetaLike
 from mfldkit._model.integral import Constraint
 from mfldkit._support.checks import Array, generator, real_array, whole_number
 from mfldkit._support.deadline import checked_max_time, time_limit
+from mfldkit._support.pickling import StoredFunction
 from mfldkit_plugins.objectives.design.criteria import Interest
 
 

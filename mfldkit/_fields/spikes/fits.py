@@ -1,4 +1,4 @@
-"""What `deconvolve`, `line_spectrum` and `recover` return. Stored pickles name this module."""
+"""What `deconvolve`, `line_spectrum` and `recover` return."""
 
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -6,12 +6,12 @@ from typing import Any, cast
 import numpy as np
 
 from mfldkit._fields.spikes.series.times import TimeScale
-from mfldkit._fields.spikes.stored_problem import StoredProblem
 from mfldkit._fields.spikes.tables import AtomTable, Finding, OnDemand, SpotTable, finding_facts
 from mfldkit._model.problem import Problem, checked_positions
 from mfldkit._result import Result
 from mfldkit._support.checks import Array
 from mfldkit._support.display import Table, counted
+from mfldkit._support.pickling import Stored
 from mfldkit._support.rows import row_norms
 
 # Frames tend to fail for one reason, so a few examples say enough.
@@ -51,12 +51,12 @@ class SpikeFit(AtomTable):
     _noun = "atom"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"problem": StoredProblem(self.problem)}
+        return vars(self) | {"problem": Stored("problem", self.problem)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"shared": {}, "shared_errors": {}} | state)  # version 0.1.0 had neither
-        if isinstance(state["problem"], StoredProblem):  # version 0.1.0 stored the problem itself
-            vars(self)["problem"] = state["problem"].problem
+        if isinstance(state["problem"], Stored):  # older pickles give the problem itself
+            vars(self)["problem"] = state["problem"].part
 
     @property
     def residual(self) -> Array:

@@ -241,7 +241,6 @@ class Blasso(mk.Objective):
             # If the restriction referred back to this objective, the cycle would keep whole frames
             # in memory until the next garbage collection.
             twin = copy.copy(self)
-            twin._latest = None
             self._latest = Spikes(self._model, points.copy(), twin._on_top_of)
         return self._latest
 
@@ -249,8 +248,11 @@ class Blasso(mk.Objective):
         """The objective of further atoms, which add to the prediction `held`."""
         rest = copy.copy(self)
         rest._model = dataclasses.replace(self._model, held=held)
-        rest._latest = None
         return rest
+
+    def __getstate__(self) -> dict[str, object]:
+        """Copies and pickles leave out the latest atoms, whose derivatives do not pickle."""
+        return vars(self) | {"_latest": None}
 
     def to_channels(self, weights: ArrayLike) -> Array:
         """Weights as a real (k, q) array. Complex ones become pairs of real and imaginary parts."""

@@ -1,0 +1,56 @@
+"""Where the classes and functions that stored pickles name are today.
+
+A pickle imports a module and reads a name from it. An import hook gives each module in `MOVED` a
+`__getattr__` that follows the table, and stands an empty module in for one that is gone. So plain
+`pickle.load` works.
+"""
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+# "module:name" moves one name. "module" moves all the others of that module, which keep their names.
+MOVED = {
+    "mfldkit._fields.designs.pickling": "mfldkit._support.pickling",
+    "mfldkit._fields.spikes.stored_problem:LostProblem": "mfldkit._support.pickling:Lost",
+    "mfldkit._fields.spikes.stored_problem:StoredProblem": "copy:copy",  # it was called only on a LostProblem
+    "mfldkit._fields.spikes.stored_problem:_loaded": "mfldkit._support.pickling:unpickled",
+}
+
+
+class _FormerHomes(MetaPathFinder, Loader):
+    """Imports the modules that `MOVED` lists, and the packages that they were in."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if path is None or not any(f"{old}:".startswith((f"{name}:", f"{name}.")) for old in MOVED):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.loader is None:  # a folder may outlast its package, for its __pycache__
+            return ModuleSpec(name, self, is_package=True)
+        spec.loader.create_module = self.create_module  # type: ignore[method-assign]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        module = ModuleType(spec.name)
+        vars(module)["__getattr__"] = functools.partial(_moved_object, spec.name)
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        """A module that is gone has no code."""
+
+
+def _moved_object(module: str, name: str) -> object:
+    if f"{module}:{name}" in MOVED:
+        return pkgutil.resolve_name(MOVED[f"{module}:{name}"])
+    if module in MOVED and not name.startswith("__"):
+        return pkgutil.resolve_name(f"{MOVED[module]}:{name}")
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+sys.meta_path.insert(0, _FormerHomes())
