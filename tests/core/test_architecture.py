@@ -23,6 +23,7 @@ CORE = [
     {"_dynamics"},
     {"_finish"},
     {"_runs"},
+    {"_inference"},
     {"interfaces"},
 ]
 TOP = {"_fields", "estimators", "plot", "testing"}

@@ -15,7 +15,7 @@ from mfldkit._fields.spikes.neighbours import independent_subset, is_nearest, lo
 from mfldkit._fields.spikes.refit import refit
 from mfldkit._fields.spikes.regression import SpikeRegression
 from mfldkit._fields.spikes.removal import refit_without
-from mfldkit._fields.spikes.significance import CLOSE_CORRELATION, AtomTests, atom_tests
+from mfldkit._fields.spikes.significance import CLOSE_CORRELATION, PairTests, atom_tests
 from mfldkit._runs.facade import Atoms
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
@@ -80,7 +80,7 @@ def eliminate(
     return state
 
 
-def _ranked_candidates(regression: SpikeRegression, state: Elimination, tests: AtomTests) -> Array:
+def _ranked_candidates(regression: SpikeRegression, state: Elimination, tests: PairTests) -> Array:
     """The indices of the atoms that may go: unstable ones, then doubtful ones, each the weakest first."""
     is_doubtful = tests.wald < _DOUBTFUL_MULTIPLE * regression.threshold
     is_doubtful &= ~is_nearest(regression, state.atoms, state.confirmed_places)
@@ -90,7 +90,7 @@ def _ranked_candidates(regression: SpikeRegression, state: Elimination, tests: A
 
 
 def _drop_insignificant(
-    regression: SpikeRegression, state: Elimination, tests: AtomTests
+    regression: SpikeRegression, state: Elimination, tests: PairTests
 ) -> Elimination | None:
     """Drop at once all atoms that fail even by their upper bound. Return None if that does not apply."""
     atoms = state.atoms
@@ -109,7 +109,7 @@ def _drop_insignificant(
 
 
 def _merge_many_pairs(
-    regression: SpikeRegression, state: Elimination, tests: AtomTests
+    regression: SpikeRegression, state: Elimination, tests: PairTests
 ) -> Elimination | None:
     """Merge the weaker atom of every unstable pair into its partner. Return None if there are only a few."""
     is_giver = tests.unstable & tests.is_weaker
@@ -124,7 +124,7 @@ def _merge_many_pairs(
 
 
 def _test_candidates(
-    regression: SpikeRegression, state: Elimination, tests: AtomTests, candidates: Array
+    regression: SpikeRegression, state: Elimination, tests: PairTests, candidates: Array
 ) -> Elimination:
     """Give the likelihood-ratio test to the first candidate, and to any that are independent of it."""
     atoms = state.atoms
@@ -154,7 +154,7 @@ def _test_candidates(
     )
 
 
-def _mutual_partners(tests: AtomTests, indices: Array) -> Array:
+def _mutual_partners(tests: PairTests, indices: Array) -> Array:
     """The close partners of those atoms whose own partners are among them. Their test would be the same."""
     is_close = tests.correlations[indices] > CLOSE_CORRELATION
     partners = tests.partners[indices[is_close]]
@@ -191,7 +191,7 @@ def eliminate_to_count(regression: SpikeRegression, atoms: Atoms, count: int) ->
     return atoms, merged_places
 
 
-def _without_least_needed(regression: SpikeRegression, atoms: Atoms, tests: AtomTests, excess: int) -> Atoms:
+def _without_least_needed(regression: SpikeRegression, atoms: Atoms, tests: PairTests, excess: int) -> Atoms:
     """The refit with one atom fewer, or in an image with up to half of the `excess` gone."""
     if regression.blur is not None and excess > _FEW_IN_EXCESS:
         weakest = np.argsort(tests.deletion)[: excess // 2]

@@ -4,14 +4,14 @@ import numpy as np
 
 from mfldkit._fields.spikes.refit import refit
 from mfldkit._fields.spikes.regression import SpikeRegression
-from mfldkit._fields.spikes.significance import CLOSE_CORRELATION, AtomTests
+from mfldkit._fields.spikes.significance import CLOSE_CORRELATION, PairTests
 from mfldkit._linalg.matrices import correlations
 from mfldkit._runs.facade import Atoms
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_norms, row_scale
 
 
-def refit_without(regression: SpikeRegression, atoms: Atoms, tests: AtomTests, leaving: Array) -> Atoms:
+def refit_without(regression: SpikeRegression, atoms: Atoms, tests: PairTests, leaving: Array) -> Atoms:
     """The refit after the atoms with the indices `leaving` have been dropped, or merged into partners."""
     points = atoms.points.copy()
     weights = atoms.weights.copy()
@@ -35,7 +35,7 @@ def refit_without(regression: SpikeRegression, atoms: Atoms, tests: AtomTests, l
 
 
 def _merged_positions(
-    regression: SpikeRegression, atoms: Atoms, tests: AtomTests, givers: Array
+    regression: SpikeRegression, atoms: Atoms, tests: PairTests, givers: Array
 ) -> tuple[Array, Array]:
     """The centre of mass of each giver and its partner, and whether that point truly lies between them."""
     takers = tests.partners[givers]

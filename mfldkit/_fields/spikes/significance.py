@@ -34,7 +34,7 @@ _CANCELLING_SHARE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
-class AtomTests:
+class PairTests:
     """How well the data support each atom. Every field is (k,)."""
 
     wald: Array
@@ -62,7 +62,7 @@ class AtomTests:
         return self.deletion < self.deletion[self.partners]
 
 
-def atom_tests(regression: SpikeRegression, atoms: Atoms) -> AtomTests:
+def atom_tests(regression: SpikeRegression, atoms: Atoms) -> PairTests:
     """Test a refit of at least one atom."""
     sizes = row_norms(atoms.weights)
     directions = unit_rows(atoms.weights)
@@ -82,7 +82,7 @@ def atom_tests(regression: SpikeRegression, atoms: Atoms) -> AtomTests:
     is_opposed = correlation * row_dot(directions, directions[partners]) < -CLOSE_CORRELATION
     is_comparable = signals > _CANCELLING_SHARE * signals[partners]
     cancelling = is_opposed & is_comparable & (wald < _CANCELLING_WALD)
-    return AtomTests(
+    return PairTests(
         wald=wald,
         deletion=deletion,
         noise_ratios=noise_ratios,

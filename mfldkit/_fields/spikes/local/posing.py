@@ -14,7 +14,7 @@ from mfldkit._fields.spikes.image_noise import difference_noise, states_noise
 from mfldkit._fields.spikes.local.columns import SparseColumns, sparse_columns
 from mfldkit._fields.spikes.local.joint import JointSystem
 from mfldkit._fields.spikes.local.scene import Scene, WeightedFrame
-from mfldkit._fields.spikes.local.search import Selection, selected_spots
+from mfldkit._fields.spikes.local.search import SpotRule, selected_spots
 from mfldkit._fields.spikes.local.stencils import optics_of
 from mfldkit._support.checks import Array
 
@@ -96,7 +96,7 @@ class PosedFrame:
         has_noise_model = self.frame.is_poisson
         if model.sample_weight is not None:
             has_noise_model |= states_noise(self.frame.weights)
-        selection = Selection(model.level, fits_photon_noise=not has_noise_model, on_step=on_step)
+        selection = SpotRule(model.level, fits_photon_noise=not has_noise_model, on_step=on_step)
         noise = max(self.first_noise, self.frame.least_noise)
         return selected_spots(self.frame, optics_of(model.blur, model.sides), noise, selection)
 

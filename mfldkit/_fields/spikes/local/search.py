@@ -76,7 +76,7 @@ _SECOND_DIFFERENCES = [_SECOND_DIFFERENCE.reshape(shape) for shape in [(3, 1, 1)
 
 
 @dataclass(frozen=True)
-class Selection:
+class SpotRule:
     """What a search goes by."""
 
     level: float
@@ -86,7 +86,7 @@ class Selection:
 
 
 def selected_spots(
-    frame: WeightedFrame, optics: Optics, first_noise: float, selection: Selection
+    frame: WeightedFrame, optics: Optics, first_noise: float, selection: SpotRule
 ) -> JointSystem:
     """The significant spots, exactly refitted. Past the deadline, it is the best fit so far."""
     coefficients = _first_background(frame, first_noise)
@@ -157,7 +157,7 @@ def _first_background(frame: WeightedFrame, noise: float) -> Array:
 class _Search:
     """The steps of the search in one frame, which remember the pixels that they have tried."""
 
-    def __init__(self, frame: WeightedFrame, selection: Selection, stencil: Stencil) -> None:
+    def __init__(self, frame: WeightedFrame, selection: SpotRule, stencil: Stencil) -> None:
         """`stencil` is short, for the refits of groups."""
         self._frame = frame
         self._selection = selection

@@ -1,0 +1,166 @@
+"""The choice of atoms, for every kind of data.
+
+An atom is kept if the likelihood ratio between the fits with it and without it reaches the *level*, which
+noise alone seldom reaches anywhere (thresholds.py). So the best fit is the one of least χ² + level · k.
+
+1. Stepwise selection finds it in nearly all cases. Each round refits, estimates the noise again, tries the
+   doubtful atoms out, and adds those that a scan of the residual calls for.
+2. Such steps can end in a trap. So the model's rivals are tried as other starts, and if there is evidence of
+   a trap, so is the solution of the convex problem, which has none. The better fit wins.
+3. The winner's unstable pairs are merged, and it is refitted exactly.
+
+Past the deadline, every step ends with what it has.
+
+Source: Efroymson, "Multiple regression analysis", in Mathematical Methods for Digital Computers (1960).
+"""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from mfldkit._inference.protocol import Fit
+from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
+
+_log = logging.getLogger(__name__)
+
+F = TypeVar("F", bound=Fit)
+
+# Wald's statistic only approximates the likelihood ratio, so atoms up to this multiple get the full test.
+_DOUBTFUL_MULTIPLE = 1.5
+# A new estimate of the noise can undo the last round's change. This many rounds with no growth end that.
+_PATIENCE = 8
+# In χ². Two fits that differ by less are equally good, and the first is kept.
+_LEAST_ADVANTAGE = 1.0
+_ANY_NUMBER = sys.maxsize
+
+
+@dataclass(frozen=True)
+class Selection(Generic[F]):
+    """The rule by which atoms are chosen."""
+
+    level: float
+    """The likelihood ratio that an atom must reach."""
+    convex_solution: Callable[[F], tuple[Array, Array]]
+    """The penalised problem's positions and amplitudes, at the user's penalty or one that suits a fit."""
+    count: int | None = None
+    """The number of atoms, if the user has set it."""
+    has_penalty: bool = False
+    """Whether the user has set the penalty. The atoms are then those of the convex problem that pass."""
+    on_round: Callable[[], object] = lambda: None
+    """Shows progress."""
+
+    def chosen(self, start: F) -> F:
+        """The atoms that the rule calls for, exactly refitted. `start` need have none."""
+        if self.has_penalty:
+            return self._finished(self._pruned(self._from_convex_problem(start).reweighted().refitted()))
+        fit = self._after_rivals(self.stepwise(start))
+        doubt = None if is_out_of_time() else fit.doubt()
+        if doubt is not None:
+            _log.debug("the convex problem is asked, because %s", doubt)
+            second_opinion = self._after_rivals(self.stepwise(self._from_convex_problem(fit)))
+            if self._is_better(second_opinion, fit):
+                fit = second_opinion
+        return self._finished(fit)
+
+    def stepwise(self, fit: F) -> F:
+        """Drop and add atoms until a round changes nothing."""
+        # The best `count` atoms are not always the first to be found, so some more are let in.
+        most = _ANY_NUMBER if self.count is None else 2 * self.count + 1
+        largest = len(fit)
+        idle_rounds = 0
+        while idle_rounds < _PATIENCE and not is_out_of_time():
+            self.on_round()
+            refit = fit.reweighted().refitted()
+            fit = self._grown(self._without_doubtful(refit), self.level, most)
+            if fit is refit:
+                break
+            idle_rounds = 0 if len(fit) > largest else idle_rounds + 1
+            largest = max(largest, len(fit))
+        return fit
+
+    def advantage(self, trial: F, current: F) -> float:
+        """The χ² by which `trial` beats `current`, when each atom costs one level."""
+        fall = current.misfit.value - trial.misfit.value
+        gain = trial.misfit.ratio(fall) if fall > 0 else -current.misfit.ratio(-fall)
+        return float(gain - self.level * (len(trial) - len(current)))
+
+    def _is_better(self, trial: F, current: F) -> bool:
+        # A fit that the deadline has cut short may hold atoms that were never tested.
+        return not is_out_of_time() and self.advantage(trial, current) > _LEAST_ADVANTAGE
+
+    def _after_rivals(self, fit: F) -> F:
+        """Move to the first rival that ends in a better fit, until none does."""
+        while not is_out_of_time():
+            trials = (self.stepwise(rival) for rival in fit.rivals())
+            better = next((trial for trial in trials if self._is_better(trial, fit)), None)
+            if better is None:
+                break
+            fit = better
+        return fit
+
+    def _from_convex_problem(self, fit: F) -> F:
+        return fit.restarted(*self.convex_solution(fit))
+
+    def _grown(self, fit: F, level: float, most: int) -> F:
+        """The fit with the new atoms that reach `level`, up to `most` in all."""
+        misfit = fit.misfit
+        room = min(most - len(fit), misfit.freedom // misfit.atom_unknowns)
+        if room < 1 or misfit.is_exact or is_out_of_time():
+            return fit
+        return fit.with_newcomers(misfit.fall_at(level), room)
+
+    def _without_doubtful(self, fit: F) -> F:
+        """Give the likelihood-ratio test to the atoms that may fail it, the weakest first."""
+        if not len(fit) or is_out_of_time():
+            return fit
+        cost = fit.misfit.rise_at(self.level)
+        rises = fit.tests().rises
+        doubtful = np.flatnonzero(~(rises > _DOUBTFUL_MULTIPLE * cost))
+        if not len(doubtful):
+            return fit
+        return fit.without(doubtful[np.argsort(rises[doubtful])], np.full(len(fit), cost))
+
+    def _pruned(self, fit: F) -> F:
+        """The fit less all its atoms that are not significant."""
+        while (fewer := self._without_doubtful(fit)) is not fit:
+            fit = fewer.reweighted().refitted()
+        return fit
+
+    def _finished(self, fit: F) -> F:
+        """The exact refit, with no unstable pair, and with the user's count."""
+        if self.count is not None:
+            fit = self._cut_to(fit, self.count)
+        fit = fit.refitted(exactly=True)
+        while len(fit) > 1 and not is_out_of_time() and (tests := fit.tests()).is_unstable.any():
+            weakest = np.argmin(np.where(tests.is_unstable, tests.rises, np.inf))
+            fit = self._pruned(_without(fit, np.array([weakest]))).refitted(exactly=True)
+        if self.count is not None and len(fit) < self.count:
+            fit = self._filled_to(fit, self.count)
+        return fit
+
+    def _cut_to(self, fit: F, count: int) -> F:
+        """Drop the least needed atoms: half of the excess at a time, and the last by trying the weakest."""
+        while (excess := len(fit) - count) > 0:
+            weakest = np.argsort(fit.tests().rises)
+            if excess > 1 or is_out_of_time():
+                fit = _without(fit, weakest[: (excess + 1) // 2])
+            else:
+                trials = (_without(fit, np.array([index])) for index in weakest[:2])
+                fit = min(trials, key=lambda trial: trial.misfit.value)
+        return fit
+
+    def _filled_to(self, fit: F, count: int) -> F:
+        """Add the best atoms, however weak, unless fewer than `count` fit exactly."""
+        while len(more := self._grown(fit, 0.0, count)) > len(fit):
+            fit = more
+        return fit
+
+
+def _without(fit: F, leaving: Array) -> F:
+    """The refit without those atoms, whatever that costs."""
+    return fit.without(leaving, np.full(len(fit), np.inf)).refitted()
