@@ -2,6 +2,13 @@ import numpy as np
 import pytest
 
 import mfldkit as mk
+from mfldkit._fields.spikes.local.compiled import Kernel
+
+
+@pytest.fixture(autouse=True)
+def compiles_at_once(monkeypatch):
+    """No test depends on whether it fits the first image of its process."""
+    monkeypatch.setattr(Kernel, "any_ran_uncompiled", True)
 
 
 @pytest.fixture(scope="session")

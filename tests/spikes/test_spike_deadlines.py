@@ -84,12 +84,6 @@ def test_a_stack_lists_the_frames_that_it_did_not_reach(container, ticks):
     assert list(fit.failures) == ([2, 3, 4] if container is list else [2])
 
 
-def test_a_short_deadline_does_not_wait_for_the_compiler(monkeypatch):
-    monkeypatch.setattr(frame, "is_ready", lambda: False)
-    monkeypatch.setattr(frame, "fit_locally", None)
-    assert len(FITS["image"](max_time=60)) == 5
-
-
 def test_a_dask_stack_starts_no_chunk_after_the_deadline(ticks):
     movie = pytest.importorskip("dask.array").from_array(np.array([scene()[0]] * 3), chunks=(1, -1, -1))
     with pytest.warns(mk.ConvergenceWarning, match="before frame 0"):

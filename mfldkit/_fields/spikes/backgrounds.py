@@ -47,7 +47,8 @@ class Background:
             if given == "smooth":
                 return cls(_spline_columns(shape, _knot_distances(scale, shape, widths)))
             if given == "constant":
-                return cls(sparse.csr_array(np.ones((math.prod(shape), 1))))
+                count = math.prod(shape)
+                return cls(sparse.csr_array((np.ones(count), np.zeros(count, int), np.arange(count + 1))))
             if given != "linear":
                 raise ValueError(
                     f'background must be "constant", "linear", "smooth", None or images, got {given!r}'

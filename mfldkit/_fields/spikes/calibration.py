@@ -11,7 +11,7 @@ from mfldkit._support.deadline import is_out_of_time, seconds_left, time_limit
 
 # They are fitted to at most this many frames and pixels of a stack, which are all in memory at once.
 _MOST_POOLED_FRAMES = 64
-_MOST_POOLED_PIXELS = 2**19
+MOST_POOLED_PIXELS = 2**19
 _SCALE_FRAMES = 4  # of those: each has a background of its own, so more add little
 _TIME_SHARE = 0.5  # of max_time, which leaves the rest to the spots
 
@@ -57,5 +57,5 @@ def calibrated(
 def _pool(images: Array | Movie, model: ImageModel) -> list[Array]:
     if not isinstance(images, Movie):
         return [images]
-    count = int(np.clip(_MOST_POOLED_PIXELS // model.n_pixels, 1, _MOST_POOLED_FRAMES))
+    count = int(np.clip(MOST_POOLED_PIXELS // model.n_pixels, 1, _MOST_POOLED_FRAMES))
     return [frame.reshape(model.shape) for frame in images.sample(count)]

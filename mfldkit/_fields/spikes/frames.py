@@ -15,9 +15,6 @@ from mfldkit._fields.spikes.report import reported_fit
 from mfldkit._fields.spikes.selection import penalised_solution, select_atoms
 from mfldkit._fields.spikes.tables import AtomTable
 from mfldkit._support.checks import Array
-from mfldkit._support.deadline import seconds_left
-
-_COMPILING_SECONDS = 120  # a generous limit on what the first use of the local path takes
 
 # Testing a residual costs more than the local path's fit. So in a stack, the frames that look ordinary are
 # tested only until they hold this many pixels, and then at this interval.
@@ -39,15 +36,8 @@ def fit_frame(
 
 
 def _suits_local_path(model: ImageModel) -> bool:
-    """Whether the noise selects bright spots in one channel, and a deadline leaves time to compile."""
-    is_by_noise = model.rule.count is None and model.rule.penalty is None
-    if not (is_by_noise and model.has_bright_spots):
-        return False
-    if seconds_left() > _COMPILING_SECONDS:
-        return True
-    from mfldkit._fields.spikes.local.frame import is_ready
-
-    return is_ready()
+    """Whether the noise selects bright spots in one channel."""
+    return model.rule.count is None and model.rule.penalty is None and model.has_bright_spots
 
 
 def _fit_fully(model: ImageModel, data: Array, *, progress: bool) -> FrameFit:

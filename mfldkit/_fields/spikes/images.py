@@ -1,5 +1,6 @@
 """`deconvolve`: spots in an image, or in a stack of frames."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from mfldkit._fields.spikes.diagnostics.causes import findings_from
 from mfldkit._fields.spikes.fits import SpotFit, StackFit
 from mfldkit._fields.spikes.frames import Proof, fit_frame
 from mfldkit._fields.spikes.image_model import ImageModel
+from mfldkit._fields.spikes.local.compiled import compiling_put_off
 from mfldkit._fields.spikes.movies import Movie, is_dask_array
 from mfldkit._fields.spikes.outcome import Review, warn_caller
 from mfldkit._fields.spikes.stacks import fit_stack
@@ -93,7 +95,7 @@ def deconvolve(
         image_axes = 3 if channels else 2
         stack = isinstance(image, Iterator) or (is_dask_array(image) and image.ndim > image_axes)
 
-    with time_limit(checked_max_time(max_time)):
+    with time_limit(checked_max_time(max_time)), contextlib.nullcontext() if stack else compiling_put_off():
         movie = Movie(image) if stack else None
         data = checked_samples("image", image) if movie is None else np.zeros_like(movie.example)
         data, blur = _in_agreement(data, given_blur, has_channels=bool(channels))

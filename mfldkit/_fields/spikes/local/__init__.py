@@ -12,8 +12,9 @@ reaches the same false-alarm level. It needs no penalty to find them.
                    (their matrix is built by banded.py and columns.py, in the order of ordering.py)
     widths.py      the blur's width as a shared parameter, and smoothness.py the background's scale
     stamps.py      one spot on the pixels, and the loss; stencils.py describes the blur to it
+    compiled.py    when the inner loops are compiled; machine_code.py keeps them on disk
 
-Only deconvolve imports this package, and only when it is called, because numba is slow to import.
+The modules that hold kernels are imported only when deconvolve is called, because numba is slow to import.
 
 Every image here has three axes, of which the first ones may have length 1, and is stored flat. A spot is
 a row of four numbers: its amplitude and three coordinates, of which the last `dim` are fitted. A depth

@@ -5,10 +5,13 @@ A band holds A[j + d, j] at [j, d]. Its transpose is LAPACK's lower form.
 Source: SciPy's documentation of `linalg.cholesky_banded`, for that form.
 """
 
-import numpy as np
+import itertools
 
-from mfldkit._fields.spikes.local.columns import SparseColumns
-from mfldkit._fields.spikes.local.compiled import compiled
+import numpy as np
+from scipy import sparse
+
+from mfldkit._fields.spikes.local.columns import SparseColumns, products_with
+from mfldkit._fields.spikes.local.compiled import compiled, compiled_instead_of, uncompiled
 from mfldkit._fields.spikes.local.stamps import (
     Stencil,
     add_multiple,
@@ -21,7 +24,47 @@ from mfldkit._fields.spikes.local.stamps import (
 from mfldkit._support.checks import Array
 
 
-@compiled
+def _sparse_spot_terms(
+    stencil: Stencil,
+    spots: Array,
+    box: Array,
+    pulls: Array,
+    curvatures: Array,
+    pairs: Array,
+    columns: SparseColumns,
+    band: Array,
+) -> tuple[Array, Array, Array]:
+    """`spot_terms` from the sparse matrix Jᵀ."""
+    size = 1 + stencil.dim
+    if not len(spots):
+        return np.zeros(0), np.zeros((0, columns.n_columns)), np.zeros(0, bool)
+    entries, pixels = [], []
+    for spot in spots:
+        reached = uncompiled(window)(stencil, spot, box)
+        lit = uncompiled(flat_indices)(box, reached).astype(int)
+        slopes = np.zeros((size, len(lit)))
+        uncompiled(stamp)(stencil, spot, reached, 1.0, np.zeros(len(lit)), slopes)
+        entries += list(slopes)
+        pixels += [lit] * size
+    starts = np.cumsum([0, *map(len, pixels)])
+    rows = sparse.csr_array(
+        (np.concatenate(entries), np.concatenate(pixels), starts), (len(band), len(pulls))
+    )
+    weighted = sparse.csr_array((rows.data * curvatures[rows.indices], rows.indices, starts), rows.shape)
+
+    ours, theirs = (size * pairs.T[:, :, None] + np.indices((size, size)).reshape(2, 1, -1)).reshape(2, -1)
+    ours, theirs = ours[ours <= theirs], theirs[ours <= theirs]
+    band[ours, theirs - ours] += (weighted @ rows.T)[ours, theirs]
+
+    gradient = rows @ pulls
+    is_held = np.zeros((len(spots), size), bool)
+    for index, unknown in itertools.product(range(len(spots)), range(1, size)):
+        axis, pull = unknown + 2 - stencil.dim, gradient[size * index + unknown]
+        is_held[index, unknown] = uncompiled(is_held_back)(stencil, spots[index], axis, pull)
+    return gradient, products_with(weighted, columns), is_held.ravel()
+
+
+@compiled_instead_of(_sparse_spot_terms)
 def spot_terms(
     stencil: Stencil,
     spots: Array,

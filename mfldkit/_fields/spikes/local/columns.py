@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mfldkit._fields.spikes.local.compiled import compiled
+from mfldkit._fields.spikes.local.compiled import compiled_instead_of
 from mfldkit._support.checks import Array
 
 
@@ -50,7 +50,18 @@ def column_gram(columns: SparseColumns, curvatures: Array) -> Array:
     return _column_gram(columns, curvatures)
 
 
-@compiled
+def _matrix(columns: SparseColumns) -> sparse.csr_array:
+    n_pixels, n_entries = columns.values.shape
+    entries = columns.values.ravel(), columns.indices.ravel(), n_entries * np.arange(n_pixels + 1)
+    return sparse.csr_array(entries, shape=(n_pixels, columns.n_columns))
+
+
+def products_with(rows: sparse.sparray, columns: SparseColumns) -> Array:
+    """The sparse `rows` times B, as a dense matrix."""
+    return (rows @ _matrix(columns)).toarray()
+
+
+@compiled_instead_of(lambda columns, coefficients: _matrix(columns) @ coefficients)
 def _column_sum(columns: SparseColumns, coefficients: Array) -> Array:
     image = np.empty(len(columns.values))
     for pixel in range(len(image)):
@@ -61,7 +72,7 @@ def _column_sum(columns: SparseColumns, coefficients: Array) -> Array:
     return image
 
 
-@compiled
+@compiled_instead_of(lambda columns, image: image @ _matrix(columns))
 def _column_products(columns: SparseColumns, image: Array) -> Array:
     products = np.zeros(columns.n_columns)
     for pixel in range(len(image)):
@@ -70,7 +81,7 @@ def _column_products(columns: SparseColumns, image: Array) -> Array:
     return products
 
 
-@compiled
+@compiled_instead_of(lambda columns, curvatures: products_with(_matrix(columns).T * curvatures, columns))
 def _column_gram(columns: SparseColumns, curvatures: Array) -> Array:
     """Neighbouring pixels mostly share their columns, so each run of those is one dense product."""
     gram = np.zeros((columns.n_columns, columns.n_columns))

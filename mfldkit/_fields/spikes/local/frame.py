@@ -1,6 +1,5 @@
 """One frame through the local path: from its pixels to a scene, and from that to a table."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -9,9 +8,6 @@ from scipy.spatial import KDTree
 
 from mfldkit._fields.spikes.frame_fit import FrameFit
 from mfldkit._fields.spikes.image_model import ImageModel
-from mfldkit._fields.spikes.local.banded import inverse_band
-from mfldkit._fields.spikes.local.compiled import is_compiled
-from mfldkit._fields.spikes.local.groups import try_spots
 from mfldkit._fields.spikes.local.joint import JointSystem
 from mfldkit._fields.spikes.local.posing import PosedFrame
 from mfldkit._fields.spikes.local.review import looks_ordinary, survey_of
@@ -26,18 +22,6 @@ from mfldkit._support.threads import blas_threads
 # In widths. Two Gaussians δ apart have the correlation exp(−δ² / 4).
 _CLOSE_DISTANCE = math.sqrt(-4 * math.log(CLOSE_CORRELATION))
 _QUICK_SPOTS = 1000  # past the deadline, standard errors are still found for this many
-
-
-@functools.cache
-def _was_compiled() -> bool:
-    return is_compiled(try_spots) and is_compiled(inverse_band)
-
-
-def is_ready() -> bool:
-    """Whether the local path would start at once, with nothing to compile."""
-    if not _was_compiled():
-        _was_compiled.cache_clear()
-    return _was_compiled()
 
 
 def fit_locally(

@@ -6,12 +6,13 @@ few hundred pixels and a few unknowns, however large the frame is.
 Source: the forward and backward steps in MathWorks' documentation of `stepwiseglm`.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from mfldkit._fields.spikes.local.compiled import compiled
+from mfldkit._fields.spikes.local.compiled import compiled, compiled_instead_of
 from mfldkit._fields.spikes.local.stamps import (
     Stencil,
     expand_loss,
@@ -22,6 +23,7 @@ from mfldkit._fields.spikes.local.stamps import (
     window,
 )
 from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
 
 # Distances are in widths. Beyond the first, two Gaussians have a correlation under 0.002.
 _GROUP_RADIUS = 5.0
@@ -211,6 +213,12 @@ def _start_newcomer(stencil: Stencil, pixels: Pixels, group: Array, depths: Arra
             group[-1, 1] = unit[0, 1]
 
 
+@compiled_instead_of(lambda turns: itertools.takewhile(lambda _: not is_out_of_time(), turns))
+def _until_deadline(turns: Array) -> Array:
+    """Machine code is quick enough to leave the deadline to its caller. Python is not."""
+    return turns
+
+
 @compiled
 def try_spots(
     stencil: Stencil,
@@ -235,7 +243,7 @@ def try_spots(
         depths: Those from which a newcomer may start, if the blur has any.
     """
     n_changes = 0
-    for own in turns:
+    for own in _until_deadline(turns):
         members, nearest = _neighbours(stencil, spots, keys, own)
         old = np.empty((len(members), 4))
         for index in range(len(members)):

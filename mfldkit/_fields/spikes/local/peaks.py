@@ -7,15 +7,24 @@ Source: the filter is SciPy's `ndimage.correlate` with the mode "constant", as i
 """
 
 import numpy as np
+from scipy import fft, ndimage
 
-from mfldkit._fields.spikes.local.compiled import compiled
+from mfldkit._fields.spikes.local.compiled import compiled, compiled_instead_of
 from mfldkit._support.checks import Array
 
 # A pixel is passed over at once if it would fail with only this share of a spot seen, as at the frame's edge.
 _LEAST_SEEN_SHARE = 0.5
 
 
-@compiled
+def _correlate_by_fft(image: Array, kernel: Array) -> Array:
+    """`ndimage.correlate` would need memory as the square of the kernel's size."""
+    shape = [fft.next_fast_len(side, real=True) for side in np.add(image.shape, kernel.shape) - 1]
+    full = fft.irfftn(fft.rfftn(image, shape) * fft.rfftn(np.flip(kernel), shape), shape)
+    first = np.array(kernel.shape) // 2
+    return full[tuple(map(slice, first, first + image.shape))].copy()
+
+
+@compiled_instead_of(_correlate_by_fft)
 def correlate(image: Array, kernel: Array) -> Array:
     """The correlation with a kernel of odd sides. Both have three axes, and the image is 0 outside."""
     n_planes, n_rows, n_columns = image.shape
@@ -54,7 +63,20 @@ def _curvature(curvatures: Array, squares: Array, plane: int, row: int, column: 
     return total
 
 
-@compiled
+def _filtered_peak_falls(
+    filtered: Array, curvatures: Array, squares: Array, is_lit: Array, least_falls: tuple[float, float]
+) -> tuple[Array, Array]:
+    """`peak_falls` by SciPy's filters."""
+    least = np.where(is_lit, least_falls[1], least_falls[0])
+    highest = ndimage.maximum_filter(filtered, footprint=ndimage.generate_binary_structure(3, 1))
+    is_high = filtered * np.abs(filtered) > 2 * least * _LEAST_SEEN_SHARE * squares.sum() * curvatures
+    energies = _correlate_by_fft(curvatures, squares)
+    falls = filtered**2 / (2 * energies)
+    is_peak = is_high & (filtered >= highest) & (energies > 0) & (falls > least)
+    return np.flatnonzero(is_peak), falls[is_peak]
+
+
+@compiled_instead_of(_filtered_peak_falls)
 def peak_falls(
     filtered: Array, curvatures: Array, squares: Array, is_lit: Array, least_falls: tuple[float, float]
 ) -> tuple[Array, Array]:

@@ -7,11 +7,11 @@ Source: the spline is that of SciPy's documentation of `ndimage.spline_filter`.
 """
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mfldkit._fields.spikes.local.compiled import compiled
+from mfldkit._fields.spikes.local.compiled import compiled, compiled_instead_of, uncompiled
 from mfldkit._support.checks import Array
 from mfldkit_plugins.objectives.blasso.poisson import FEWEST_PHOTONS
 
@@ -84,7 +84,23 @@ def is_held_back(stencil: Stencil, spot: Array, axis: int, pull: float) -> bool:
     return spot[1 + axis] >= stencil.upper[axis]
 
 
-@compiled
+def _stamp_at_once(
+    stencil: Stencil, spot: Array, box: Array, reached: Array, sign: float, light: Array, slopes: Array
+) -> None:
+    """`_stamp_gaussian` in whole arrays."""
+    offsets = [np.arange(*ends) - centre for ends, centre in zip(reached.T, spot[1:], strict=True)]
+    rates = np.ix_(*(offset / width**2 for offset, width in zip(offsets, stencil.widths, strict=True)))
+    unit = math.prod(
+        np.exp(-((rate * width) ** 2) / 2) for rate, width in zip(rates, stencil.widths, strict=True)
+    )
+    sides = box[1] - box[0]
+    part = tuple(map(slice, *(reached - box[0])))
+    light[: math.prod(sides)].reshape(sides)[part] += sign * spot[0] * unit
+    for row, factor in zip(slopes, [1.0, *(spot[0] * rate for rate in rates[-stencil.dim :])], strict=False):
+        row[: math.prod(sides)].reshape(sides)[part] += factor * unit
+
+
+@compiled_instead_of(_stamp_at_once)
 def _stamp_gaussian(
     stencil: Stencil, spot: Array, box: Array, reached: Array, sign: float, light: Array, slopes: Array
 ) -> None:
@@ -234,6 +250,33 @@ def paint(stencil: Stencil, spots: Array, box: Array, sign: float, light: Array)
 
 
 @compiled
+def _poisson_terms(count: Any, model: Any) -> tuple[Any, Any, Any]:
+    """Poisson's loss, minus its slope and its expected curvature, for one pixel or an array of them."""
+    is_dark = count <= 0  # adding this keeps a ratio finite that is then multiplied by 0
+    floor = FEWEST_PHOTONS * np.minimum(count, 1.0)
+    mean = np.maximum(model, floor)
+    below = model - mean
+    term = mean - count - count * np.log((mean + is_dark) / (count + is_dark))
+    slope = 1 - count / (mean + is_dark)
+    floor_curvature = count / (floor + is_dark) ** 2 + is_dark / FEWEST_PHOTONS
+    # With under half of the observed curvature, a step would overshoot.
+    curvature = np.maximum(1.0, (1 - slope) / 2) / np.maximum(mean, FEWEST_PHOTONS)
+    value = term + below * (slope + floor_curvature * below / 2)
+    return value, -slope - floor_curvature * below, (below < 0) * floor_curvature + (below >= 0) * curvature
+
+
+def _expand_at_once(
+    data: Array, weights: Array, is_poisson: bool, model: Array
+) -> tuple[float, Array, Array]:
+    """`expand_loss` in whole arrays."""
+    if not is_poisson:
+        pulls = weights * (data - model)
+        return pulls @ (data - model) / 2, pulls, weights
+    values, pulls, curvatures = uncompiled(_poisson_terms)(data, model)
+    return weights @ values, weights * pulls, weights * curvatures
+
+
+@compiled_instead_of(_expand_at_once)
 def expand_loss(data: Array, weights: Array, is_poisson: bool, model: Array) -> tuple[float, Array, Array]:
     """The loss, and at each pixel minus its slope and its expected curvature in the model.
 
@@ -250,20 +293,8 @@ def expand_loss(data: Array, weights: Array, is_poisson: bool, model: Array) -> 
 
     curvatures = np.empty(len(data))
     for index in range(len(data)):
-        count = data[index]
-        floor = FEWEST_PHOTONS * min(count, 1.0)
-        mean = max(model[index], floor)
-        below = model[index] - mean
-        term = mean
-        slope = 1.0
-        floor_curvature = 1 / FEWEST_PHOTONS
-        if count > 0:
-            term -= count + count * math.log(mean / count)
-            slope -= count / mean
-            floor_curvature = count / floor**2
-        value += weights[index] * (term + below * (slope + floor_curvature * below / 2))
-        pulls[index] = -weights[index] * (slope + floor_curvature * below)
-        # With under half of the observed curvature, a step would overshoot.
-        curvature = max(1 / max(mean, FEWEST_PHOTONS), (1 - slope) / max(mean, FEWEST_PHOTONS) / 2)
-        curvatures[index] = weights[index] * (floor_curvature if below < 0 else curvature)
+        term, pull, curvature = _poisson_terms(data[index], model[index])
+        value += weights[index] * term
+        pulls[index] = weights[index] * pull
+        curvatures[index] = weights[index] * curvature
     return value, pulls, curvatures

@@ -19,6 +19,7 @@ from scipy import ndimage
 from scipy.optimize import nnls
 
 from mfldkit._fields.spikes.blurs import Blur
+from mfldkit._fields.spikes.calibration import MOST_POOLED_PIXELS
 from mfldkit._fields.spikes.image_model import ImageModel
 from mfldkit._fields.spikes.local.columns import SparseColumns
 from mfldkit._fields.spikes.local.comparison import advantage
@@ -107,7 +108,7 @@ def fitted_blur(model: ImageModel, frames: list[Array]) -> tuple[Blur, list[str]
         guess = np.array([_first_width(frames, axis, upper) for axis, upper in enumerate(parameters.upper)])
         for factor in _FALLBACKS:
             best = _settled(model, frames, parameters, factor * _FIRST_EXCESS * guess)
-            if best.has_spots:
+            if best.has_spots or is_out_of_time():
                 break
         for hop in (_HOP, 1 / _HOP):
             for _ in range(_MOST_HOPS):
@@ -151,6 +152,8 @@ def _first_width(frames: list[Array], axis: int, widest: float) -> float:
     lines = np.concatenate(
         [np.moveaxis(frame, axis, 0).reshape(frame.shape[axis], -1) for frame in frames], 1
     )
+    if lines.size > MOST_POOLED_PIXELS:  # the brightest lines show the spots best
+        lines = lines[:, np.argsort(-np.fmax.reduce(lines))[: math.ceil(MOST_POOLED_PIXELS / len(lines))]]
     ceiling = np.nanquantile(lines, 1 - _CLIPPED_SHARE)
     lines = np.minimum(lines, ceiling)
     means = np.array([np.nanmean((lines[2 * n :] - 2 * lines[n:-n] + lines[: -2 * n]) ** 2) for n in lags])
