@@ -2,13 +2,16 @@
 
 import itertools
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.linalg import null_space
 from scipy.optimize import minimize
 
 import mfldkit as mk
+from mfldkit._fields.designs.exact import search
 from mfldkit._fields.designs.exact.arrays import orthogonal_sheet
 
 LEVELS = np.linspace(-1, 1, 7)
@@ -109,6 +112,42 @@ def test_blocks_cost_what_they_take_from_the_spread_and_nothing_if_orthogonal(mo
     )
     even = mk.optimal_design(model, [(-1, 1)] * 3, seed=0).exact(8, blocks=[4, 4], seed=0)
     assert even.efficiency == pytest.approx(1)
+
+
+def test_many_blocks_take_little_more_memory_and_reach_the_best_pairs(monkeypatch):
+    monkeypatch.setattr(search, "_ROUNDS", (2, 2))
+    design = mk.optimal_design(linear, [(-1, 1)] * 2, seed=0)
+    peaks = []
+    for n_blocks in (80, 320):
+        tracemalloc.start()
+        sheet = design.exact(2 * n_blocks, blocks=[2] * n_blocks, seed=0)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert (sheet.runs[::2] * sheet.runs[1::2] == -1).all()  # each pair is two opposite corners
+        assert sheet.efficiency == pytest.approx(design.efficiency(sheet.runs))
+    assert peaks[1] < 2 * peaks[0]
+
+
+@pytest.mark.parametrize("sizes", [[5], [1, 4, 2, 2], [2] * 12])
+@pytest.mark.parametrize(("criterion", "power"), [("A", 1), ("Phi_p", 2)])
+def test_blocks_under_a_family_agree_with_a_dense_matrix_and_no_run_gains_by_moving(sizes, criterion, power):
+    options = {"power": power} if criterion == "Phi_p" else {}
+    design = mk.optimal_design(
+        lambda x, p: linear(x) @ p, (-4, 4), theta=[0.5, 1], family="binomial", criterion=criterion, **options
+    )
+    sheet = design.exact(sum(sizes), blocks=sizes, seed=0)
+    contrasts = null_space([sizes])[sheet.blocks]
+
+    def variance(matrix):
+        return np.mean(np.linalg.eigvalsh(np.linalg.inv(matrix)[:2, :2]) ** power) ** (1 / power)
+
+    def efficiency(x):
+        rows = np.c_[linear(x), contrasts] / (2 * np.cosh((0.5 + x) / 2))[:, None]
+        return variance(design.information) / variance(rows.T @ rows / len(x))
+
+    assert sheet.efficiency == pytest.approx(efficiency(sheet.runs[:, 0]), rel=1e-6)
+    polished = minimize(lambda x: -efficiency(x), sheet.runs[:, 0], bounds=[(-4, 4)] * sum(sizes))
+    assert -polished.fun == pytest.approx(sheet.efficiency, rel=1e-4)
 
 
 def test_a_blocks_intercept_joins_the_linear_predictor_of_a_family():

@@ -18,10 +18,10 @@ def fewest_runs(criterion: SheetCriterion) -> tuple[int, int]:
     """A number of runs that is needed, and one that is enough to estimate every parameter as a rule."""
     needed = enough = 1
     for model in criterion.models:
-        size = model.criterion.target.shape[1]
-        n_responses = model.plain.layout.n_responses
+        size = model.criterion.target.shape[1] + model.n_effects
+        n_responses = model.criterion.layout.n_responses
         known = int(np.linalg.matrix_rank(model.criterion.made).min()) if model.criterion.made.size else 0
-        rank = int(np.linalg.matrix_rank(model.criterion.target).max()) + model.effects.shape[2]
+        rank = int(np.linalg.matrix_rank(model.criterion.target).max()) + model.n_effects
         needed = max(needed, math.ceil((rank - known) / n_responses))
         enough = max(enough, size - known)
     return needed, enough

@@ -1,7 +1,7 @@
 """The criterion of many run sheets at once, and their merit under the constraints.
 
-A sheet's information is M = madeᵀ made + Σ g gᵀ / n. The search adds a small ridge to it, so that singular
-sheets can be compared and improved. Only `strict_value` does without.
+A sheet's information is M = madeᵀ made + Σ g gᵀ / n, where g is net of any blocks. The search adds a small
+ridge to it, so that singular sheets can be compared and improved. Only `strict_value` does without.
 """
 
 import math
@@ -18,7 +18,7 @@ from mfldkit_plugins.objectives.design.factorisation import factorise
 from mfldkit_plugins.objectives.design.spectra import PowerMean
 
 # Whitened information is of order 1. With less, rank-one updates of a singular sheet lose all their digits.
-_RIDGE = 1e-7
+RIDGE = 1e-7
 # E has no gradient where eigenvalues tie, so its direction of descent is that of this power.
 _HIGHEST_POWER = 40.0
 _LEAST_VARIANCE = 1e-300
@@ -42,7 +42,7 @@ def information(model: BlockedModel, rows: Array) -> Array:
     size = rows.shape[-1]
     flat = rows.reshape(*rows.shape[:2], math.prod(rows.shape[2:4]), size)
     made = model.criterion.made
-    common = made.mT @ made + _RIDGE * np.eye(size)
+    common = made.mT @ made + RIDGE * np.eye(size)
     return np.asarray(flat.mT @ flat + common[:, None])
 
 
@@ -121,13 +121,14 @@ class SheetCriterion:
         values = np.zeros(len(sheets))
         gradients = np.zeros(points.shape)
         for model in self.models:
-            of_runs, pullback = model.rows_with_pullback(points, np.tile(self.blocks, len(sheets)))
-            rows = self._by_sheet(of_runs)
+            of_runs, pullback = model.rows_with_pullback(points)
+            rows, net_pullback = model.net_rows(self._by_sheet(of_runs))
             own = spectrum(model, information(model, rows))
             values += own.values
             stacked = rows.reshape(*rows.shape[:2], -1, rows.shape[-1])
             slopes = -2 * (stacked @ own.dual) / math.sqrt(self.n_runs)
-            gradients += pullback(slopes.reshape(of_runs.shape))
+            cotangents = net_pullback(slopes.reshape(rows.shape))
+            gradients += pullback(cotangents.reshape(*of_runs.shape[:3], -1))
         return self.losses(values) + self.sheet_penalties(sheets), gradients.reshape(sheets.shape)
 
     def strict_value(self, sheet: Array) -> float:
@@ -160,7 +161,7 @@ class SheetCriterion:
         return np.asarray(_VIOLATION_STEP * (violation > 0) + _VIOLATION_SLOPE * self.n_runs * violation)
 
     def _rows(self, model: BlockedModel, sheets: Array) -> Array:
-        return self._by_sheet(model.rows(_all_runs(sheets), np.tile(self.blocks, len(sheets))))
+        return model.net_rows(self._by_sheet(model.rows(_all_runs(sheets))))[0]
 
     def _by_sheet(self, rows: Array) -> Array:
         """From (S, B n, R, r) to (S, B, n, R, r), divided by √n."""

@@ -1,5 +1,7 @@
 """Run-by-run exchange: each run in turn is swapped for the best candidate, until no swap helps.
 
+Blocks take turns. In each, M is that of the model and of that block's intercepts, with the others eliminated.
+
 Source: the R package AlgDesign, help page `optFederov`, for exchange on a list of candidates.
 """
 
@@ -7,7 +9,8 @@ import math
 
 import numpy as np
 
-from mfldkit._fields.designs.exact.criterion import SheetCriterion, information, spectrum
+from mfldkit._fields.designs.exact.blocks import BlockedModel, taken_by_blocks
+from mfldkit._fields.designs.exact.criterion import RIDGE, SheetCriterion, information, spectrum
 from mfldkit._fields.designs.exact.swaps import DirectSwaps, has_formula, rank_one_swaps
 from mfldkit._fields.designs.limits import Limits
 from mfldkit._support.checks import Array
@@ -25,11 +28,8 @@ class Exchange:
         self._rng = rng
         self._count = len(candidates)
         self._limits = Limits.at(criterion.problem, candidates)
-        # The pool lists every candidate once for each block.
-        n_blocks = criterion.blocks.max() + 1
-        blocks = np.repeat(np.arange(n_blocks), self._count)
-        listed = np.concatenate([candidates] * n_blocks)
-        self._pools = [model.rows(listed, blocks) / math.sqrt(criterion.n_runs) for model in criterion.models]
+        self._models = [model.widened() for model in criterion.models]
+        self._pools = [model.rows(candidates) / math.sqrt(criterion.n_runs) for model in self._models]
 
     def improved(self, runs: Array) -> Array:
         """From sheets as indices of candidates, (B, n), to better ones."""
@@ -46,13 +46,22 @@ class Exchange:
 
     def _one_pass(self, runs: Array) -> Array:
         """Each pass starts from fresh inverses, which clears the updates' rounding errors."""
+        blocks = self._criterion.blocks
+        turns = [_BlockTurns(*each, runs) for each in zip(self._models, self._pools, strict=True)]
+        order = self._rng.permutation(len(blocks))
+        for block in range(blocks.max() + 1):
+            if is_out_of_time():
+                break
+            members = order[blocks[order] == block]
+            self._exchange(runs, members, [each.begin(block, runs[:, members]) for each in turns])
+            for each in turns:
+                each.end(runs[:, members])
+        return runs
+
+    def _exchange(self, runs: Array, members: Array, matrices: list[Array]) -> None:
+        """Swap each of one block's `members` in `runs`, given each model's M."""
         criterion = self._criterion
-        models = criterion.models
-        starts = self._count * criterion.blocks
-        matrices = [
-            information(model, pool[:, runs + starts])
-            for model, pool in zip(models, self._pools, strict=True)
-        ]
+        models = self._models
         values = np.sum([spectrum(*each).values for each in zip(models, matrices, strict=True)], axis=0)
         direct = None
         parts = []
@@ -63,18 +72,17 @@ class Exchange:
             direct = DirectSwaps(models, self._pools, matrices)
 
         sheets = np.arange(len(runs))
-        for run in self._rng.permutation(criterion.n_runs):
+        for run in members:
             if is_out_of_time():
                 break
-            among = slice(starts[run], starts[run] + self._count)
-            leaving = runs[:, run] + among.start
+            leaving = runs[:, run]
             penalties = self._penalties(runs, run)
             if direct is None:
-                changes = parts[0].changes(leaving, among)
+                changes = parts[0].changes(leaving)
                 for part in parts[1:]:
-                    changes += part.changes(leaving, among)
+                    changes += part.changes(leaving)
             else:
-                changes = direct.changes(leaving, among, penalties, self._rng)
+                changes = direct.changes(leaving, penalties, self._rng)
 
             best = self._best(values, changes, penalties)
             before = criterion.losses(values) + penalties[sheets, runs[:, run]]
@@ -82,10 +90,9 @@ class Exchange:
             moved = np.flatnonzero(after < before - _LEAST_GAIN)
             if len(moved):
                 for swaps in parts if direct is None else [direct]:
-                    swaps.swap(moved, leaving[moved], best[moved] + among.start)
+                    swaps.swap(moved, leaving[moved], best[moved])
                 values[moved] += changes[moved, best[moved]]
                 runs[moved, run] = best[moved]
-        return runs
 
     def _best(self, values: Array, changes: Array, penalties: Array) -> Array:
         """Each sheet's best candidate, (B,)."""
@@ -100,3 +107,27 @@ class Exchange:
             return np.broadcast_to(0.0, (len(runs), self._count))
         others = table[runs].sum(axis=1) - table[runs[:, run]]
         return self._criterion.penalties((others[:, None] + table) / runs.shape[1], signs)
+
+
+class _BlockTurns:
+    """One model's M, (S, B, m, m), for each block in turn. Runs are indices of rows of the `pool`."""
+
+    def __init__(self, model: BlockedModel, pool: Array, runs: Array) -> None:
+        self._model = model
+        self._pool = pool
+        rows = pool[:, runs]
+        self._borders = model.borders(rows, RIDGE)
+        self._matrices = information(model, rows) - taken_by_blocks(self._borders)
+        self._matrices[..., model.n_shared :] = 0
+        self._matrices[..., model.n_shared :, :] = 0
+
+    def begin(self, block: int, members: Array) -> Array:
+        """M with the intercepts of that block, whose runs are `members`, (B, k)."""
+        matrices = self._matrices + taken_by_blocks(self._borders[:, :, block, None])
+        self._matrices = matrices - information(self._model, self._pool[:, members])
+        return matrices
+
+    def end(self, members: Array) -> None:
+        """Take the block's new runs, and eliminate its intercepts again."""
+        matrices = self._matrices + information(self._model, self._pool[:, members])
+        self._matrices = matrices - taken_by_blocks(matrices[:, :, None, self._model.n_shared :])

@@ -86,7 +86,7 @@ def _sheet_criterion(
     models = []
     for index, objective in enumerate(objectives_in(design.problem)):
         plain = objective.restrict(design.points).criterion
-        model = BlockedModel.unblocked(plain, design.statement.model_weights[index])
+        model = BlockedModel.unblocked(plain, design.statement.model_weights[index], len(blocks))
         if is_blocked:
             intercepts = PointFunction(
                 "model", design.statement.models[index]["regressors"].intercepts, space

@@ -17,7 +17,7 @@ from mfldkit._fields.designs.exact.swaps import has_formula
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
-# Work counts the swaps that one pass over all sheets scores, for each prior sample and block.
+# Work counts the swaps that one pass over all sheets scores, for each prior sample.
 _WORK_PER_ROUND = 1e6
 _WHOLE_WORK = 3e7
 _DIRECT_COST = 5  # of a swap that rank-one updates cannot score
@@ -49,16 +49,17 @@ class Effort(NamedTuple):
     @classmethod
     def of(cls, criterion: SheetCriterion) -> "Effort":
         """As much as a few seconds allow."""
-        n_rows = sum(
-            model.plain.layout.n_samples * model.plain.layout.n_responses for model in criterion.models
-        )
-        per_candidate = n_rows * criterion.n_runs * (criterion.blocks.max() + 1)
+        layouts = [model.criterion.layout for model in criterion.models]
+        n_rows = sum(layout.n_samples * layout.n_responses for layout in layouts)
+        size = max(layout.n_parameters for layout in layouts)
+        # Each further block values every candidate afresh, which costs a swap for each parameter.
+        per_candidate = n_rows * (criterion.n_runs + size * criterion.blocks.max())
         if not all(map(has_formula, criterion.models)):
             per_candidate *= _DIRECT_COST
         n_candidates = int(np.clip(_WORK_PER_ROUND / (per_candidate * _SHEETS[0]), *_CANDIDATES))
         n_sheets = int(np.clip(_WORK_PER_ROUND / (per_candidate * n_candidates), *_SHEETS))
         n_rounds = int(np.clip(_WHOLE_WORK / (per_candidate * n_candidates * n_sheets), *_ROUNDS))
-        if max(model.plain.layout.n_parameters for model in criterion.models) > _LARGE_MODEL:
+        if size > _LARGE_MODEL:
             n_rounds = min(n_rounds, _ROUNDS_IF_LARGE)
         return cls(n_sheets, n_candidates, n_rounds)
 

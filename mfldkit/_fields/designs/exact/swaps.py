@@ -27,7 +27,7 @@ _N_PROMISING = 10
 class Swaps(Protocol):
     """A part of the criterion of B sheets. Runs and candidates are indices of rows of the pool."""
 
-    def changes(self, leaving: Array, among: slice) -> Array:
+    def changes(self, leaving: Array) -> Array:
         """The change of each sheet's value, (B, P), when its run `leaving`, (B,), goes for each candidate."""
 
     def swap(self, sheets: Array, leaving: Array, entering: Array) -> None:
@@ -36,7 +36,7 @@ class Swaps(Protocol):
 
 def has_formula(model: BlockedModel) -> bool:
     """Whether rank-one updates apply."""
-    return model.plain.layout.n_responses == 1 and power_of(model) in (0, 1)
+    return model.criterion.layout.n_responses == 1 and power_of(model) in (0, 1)
 
 
 def rank_one_swaps(model: BlockedModel, pool: Array, matrices: Array) -> list[Swaps]:
@@ -64,8 +64,8 @@ class _DeterminantSwaps:
         self._inverses = np.linalg.inv(matrices)
         self._variances = _quadratic_forms(pool, self._inverses)
 
-    def changes(self, leaving: Array, among: slice) -> Array:
-        *_, ratios = self._ratios(leaving, among)
+    def changes(self, leaving: Array) -> Array:
+        *_, ratios = self._ratios(leaving)
         return np.einsum("s,sbp->bp", self._weights, np.log(ratios, out=ratios))
 
     def swap(self, sheets: Array, leaving: Array, entering: Array) -> None:
@@ -73,13 +73,13 @@ class _DeterminantSwaps:
         self._update(sheets, self._pool[:, entering], 1.0)
         self._update(sheets, self._pool[:, leaving], -1.0)
 
-    def _ratios(self, leaving: Array, among: slice) -> tuple[Array, Array, Array, Array]:
+    def _ratios(self, leaving: Array) -> tuple[Array, Array, Array, Array]:
         """V x, (S, B, r); 1 − d(x, x), (S, B, 1); and d(x, y) and δ, (S, B, P)."""
         rows = self._pool[:, leaving]
         images = _times(self._inverses, rows)
         spare = 1 - (images * rows).sum(axis=2, keepdims=True)
-        crossed = images @ self._pool[:, among].mT
-        ratios = spare * self._variances[:, :, among]
+        crossed = images @ self._pool.mT
+        ratios = spare * self._variances
         ratios += spare
         ratios += crossed**2
         return images, spare, crossed, np.maximum(ratios, _LEAST_RATIO, out=ratios)
@@ -102,14 +102,14 @@ class _TraceSwaps(_DeterminantSwaps):
         self._moments = target @ target.mT
         self._gains = _quadratic_forms(pool, self._inverses @ self._moments[:, None] @ self._inverses)
 
-    def changes(self, leaving: Array, among: slice) -> Array:
-        images, spare, crossed, ratios = self._ratios(leaving, among)
+    def changes(self, leaving: Array) -> Array:
+        images, spare, crossed, ratios = self._ratios(leaving)
         weighted = images @ self._moments
         own_gains = (weighted * images).sum(axis=2, keepdims=True)
-        crossed_gains = _times(self._inverses, weighted) @ self._pool[:, among].mT
-        rises = own_gains * (1 + self._variances[:, :, among])
+        crossed_gains = _times(self._inverses, weighted) @ self._pool.mT
+        rises = own_gains * (1 + self._variances)
         rises -= 2 * crossed * crossed_gains
-        rises -= spare * self._gains[:, :, among]
+        rises -= spare * self._gains
         rises = np.where(ratios > _LEAST_RATIO, rises / ratios, np.finfo(np.float32).max)
         return np.einsum("s,sbp->bp", self._weights, rises)
 
@@ -130,21 +130,21 @@ class DirectSwaps:
     def __init__(self, models: list[BlockedModel], pools: list[Array], matrices: list[Array]) -> None:
         self._parts = list(zip(models, pools, matrices, strict=True))
 
-    def changes(self, leaving: Array, among: slice, penalties: Array, rng: np.random.Generator) -> Array:
+    def changes(self, leaving: Array, penalties: Array, rng: np.random.Generator) -> Array:
         """As for `Swaps`. The candidates of least `penalties`, (B, P), are preferred."""
         rests = [matrices - _outer(pool[:, leaving]) for _, pool, matrices in self._parts]
         gains = np.zeros(penalties.shape)
         for (model, pool, _), rest in zip(self._parts, rests, strict=True):
             dual = spectrum(model, rest).dual
             for response in range(pool.shape[2]):
-                gains += _quadratic_forms(pool[:, among, response], dual).sum(axis=0)
+                gains += _quadratic_forms(pool[:, :, response], dual).sum(axis=0)
         # The first-order gain misjudges a whole run, so it only sets each candidate's chance.
         chances = gains / gains.max(axis=1, keepdims=True) * np.sqrt(rng.random(gains.shape))
         tried = np.argsort(penalties - chances, axis=1)[:, :_N_PROMISING]
 
         found = np.zeros(tried.shape)
         for (model, pool, matrices), rest in zip(self._parts, rests, strict=True):
-            trials = rest[:, :, None] + _outer(pool[:, among][:, tried])
+            trials = rest[:, :, None] + _outer(pool[:, tried])
             values = spectrum(model, trials.reshape(len(trials), -1, *trials.shape[3:])).values
             found += values.reshape(tried.shape) - spectrum(model, matrices).values[:, None]
         changes = np.full(penalties.shape, np.inf)
