@@ -9,7 +9,7 @@ from scipy.optimize import least_squares, linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 import mfldkit as mk
-from mfldkit._fields.spikes import frames, movies
+from mfldkit._fields.spikes import frame_copies, frames
 
 pytestmark = pytest.mark.filterwarnings("error::mfldkit.ResidualWarning")
 
@@ -384,6 +384,6 @@ def test_the_gaps_of_a_stack_are_found_on_demand(container):
 
 
 def test_only_the_start_of_a_long_iterator_is_kept_for_its_gaps(monkeypatch):
-    monkeypatch.setattr(movies, "_MOST_SPOOLED_BYTES", 2 * 8 * 24**2)
+    monkeypatch.setattr(frame_copies, "_MOST_BYTES", 2 * 8 * 24**2)
     fit = mk.deconvolve((camera(seed, (24, 24), count=2)[0] for seed in range(3)), 1.3)
     assert np.isnan(fit.gaps).tolist() == [False, False, True] and not fit.failures

@@ -260,10 +260,10 @@ class StackFit(SpotTable):
     gaps: Array = cast(Array, OnDemand())  # noqa: RUF009
     """The gap of each frame's penalised problem; NaN where it failed.
 
-    They are computed when first read, from the frames, which takes far longer than finding the spots did.
+    They are computed when first read, from copies of the frames, which takes far longer than the fit did.
     """
     failures: dict[int, str]
-    """The frames that could not be fitted or were not reached in time, and why."""
+    """The frames that could not be read or fitted, or were not reached, and why."""
     findings: tuple[Finding, ...] = ()
     """What is wrong with the residuals, from the evidence of all frames together."""
 

@@ -36,7 +36,7 @@ class ImageModel:
     gain: float
     offset: float
     sample_weight: Any
-    """As the user gave it. It is checked against each frame, whose missing pixels may differ."""
+    """A copy of the user's. It is checked against each frame, whose missing pixels may differ."""
     nonnegative: bool
     seed: int
     """Every frame starts from it, so that a frame's fit does not depend on the others."""

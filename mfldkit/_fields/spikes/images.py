@@ -2,12 +2,13 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from mfldkit._fields.spikes.arguments import checked_rule, checked_samples
+from mfldkit._fields.spikes.arguments import checked_rule, checked_samples, real_samples
 from mfldkit._fields.spikes.blurs import Blur
 from mfldkit._fields.spikes.calibration import calibrated
 from mfldkit._fields.spikes.diagnostics.causes import findings_from
@@ -18,11 +19,11 @@ from mfldkit._fields.spikes.local.compiled import compiling_put_off
 from mfldkit._fields.spikes.movies import Movie, is_dask_array
 from mfldkit._fields.spikes.outcome import Review, warn_caller
 from mfldkit._fields.spikes.stacks import fit_stack
-from mfldkit._support.checks import Array, flag, generator, on_host, positive_number, real_array, whole_number
+from mfldkit._support.checks import Array, flag, generator, positive_number, real_array, whole_number
 from mfldkit._support.deadline import checked_max_time, time_limit
 from mfldkit._support.progress import progress_bar
 from mfldkit_plugins.objectives.blasso import Blasso
-from mfldkit_plugins.objectives.blasso.arguments import blur_widths
+from mfldkit_plugins.objectives.blasso.arguments import blur_widths, own_background
 from mfldkit_plugins.objectives.blasso.blur_spline import BlurSpline
 
 
@@ -79,8 +80,10 @@ def deconvolve(
         channels: Whether the last axis holds channels, such as colours, that share positions.
         stack: Whether `image` is a sequence of frames, which are read one at a time; by default true
             for an iterator or a Dask array of three or more axes. A Dask array's frames are fitted
-            where its chunks live. A frame that cannot be fitted is reported, and the others are done.
-        n_jobs: How many processes share the frames of a stack; −1 takes one for each core.
+            where its chunks live. A frame that cannot be read or fitted is reported, and the others are
+            done. Ctrl-C keeps the frames that are finished.
+        n_jobs: How many processes share the frames of a stack; −1 takes one for each core, −2 one
+            fewer, and so on.
         seed: Makes the run repeatable.
         max_time: Seconds for the whole call. When they run out, the best fit so far is returned with a
             `ConvergenceWarning`.
@@ -103,12 +106,14 @@ def deconvolve(
             shape=data.shape,
             blur=blur,
             rule=rule,
-            background=on_host(background),
+            background=own_background(background),
             background_scale=_checked_scale(background_scale, background),
             loss=loss,
             gain=float(gain),
             offset=float(offset),
-            sample_weight=sample_weight,
+            sample_weight=None
+            if sample_weight is None
+            else real_samples("sample_weight", sample_weight, missing=0.0),
             nonnegative=_checked_sign(nonnegative, data, len(blur.widths), loss),
             seed=int(generator(seed).integers(2**63)),
         )
@@ -199,4 +204,6 @@ def _checked_scale(scale: Any, background: Any) -> float | None:
 def _checked_jobs(n_jobs: Any) -> int:
     if n_jobs is None:
         return 1
-    return -1 if isinstance(n_jobs, int) and n_jobs == -1 else whole_number("n_jobs", n_jobs)
+    if whole_number("n_jobs", n_jobs, least=-sys.maxsize) == 0:
+        raise ValueError("n_jobs must not be 0; pass 1 for this process alone, or -1 for every core")
+    return int(n_jobs)

@@ -1,11 +1,9 @@
 """A user's stack of frames, read one frame at a time, whatever holds it."""
 
-import io
+import contextlib
 import itertools
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Sized
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,8 +14,7 @@ from mfldkit._support.checks import Array
 Frame: TypeAlias = Array | str
 """A frame's checked pixels, or the reason why it has none."""
 
-# An iterator can be read only once, so this much of it is kept in a temporary file, for its gaps.
-_MOST_SPOOLED_BYTES = 2**28
+INTERRUPTED = "not reached before Ctrl-C"
 
 
 def is_dask_array(image: object) -> bool:
@@ -25,12 +22,21 @@ def is_dask_array(image: object) -> bool:
     return hasattr(image, "to_delayed")
 
 
+def described(error: BaseException) -> str:
+    """The error as a frame's reason for failing."""
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    return str(error) if isinstance(error, TypeError | ValueError) else f"{type(error).__name__}: {error}"
+
+
 def checked_frame(frame: Any, shape: tuple[int, ...]) -> Frame:
-    """The pixels of a frame that should have that `shape`."""
+    """The pixels of a frame that should have that `shape`. It may be the error that came in its place."""
+    if isinstance(frame, BaseException):
+        return described(frame)
     try:
         pixels = checked_samples("image", frame)
-    except (TypeError, ValueError) as error:
-        return str(error)
+    except Exception as error:  # a lazy frame is read only now
+        return described(error)
     if pixels.shape != shape:
         return f"it has shape {pixels.shape}, but the first frame has {shape}"
     return pixels
@@ -42,18 +48,18 @@ class Movie:
     def __init__(self, given: Any) -> None:
         self.given = given
         self.length = len(given) if isinstance(given, Sized) and getattr(given, "shape", None) != () else None
+        self.cut_short_by: BaseException | None = None
+        """What the reader raised, if that left the later frames out of reach."""
         self._is_indexed = self.length is not None and hasattr(given, "__getitem__")
         self._read: list[Frame] = []
         """Copies of the frames that were taken from `_unread` ahead of their turn: it may reuse its array."""
-        self._spool: IO[bytes] | None = None
-        self._offsets: dict[int, int] = {}
         if is_dask_array(given):
             if not self.length:
                 raise ValueError("the stack has no frames")
             self.example = numeric_array("image", np.zeros(given.shape[1:], given.dtype))
             return
         try:
-            self._unread = iter(given)
+            self._unread = self._guarded(iter(given))
         except TypeError:
             raise TypeError(
                 f"with stack=True, image must be a sequence of frames, got {type(given)}"
@@ -63,34 +69,45 @@ class Movie:
 
     def __iter__(self) -> Iterator[Frame]:
         """Every frame, once."""
-        for index, frame in enumerate(itertools.chain(self._drained(), self._checked(self._unread))):
-            if not (self._is_indexed or isinstance(frame, str)):
-                self._keep(index, frame)
-            yield frame
+        return itertools.chain(self._drained(), self._checked(self._unread))
 
     def sample(self, count: int) -> list[Array]:
         """The sound ones of `count` frames, which are spread over the movie, or begin an iterator."""
         if self._is_indexed:
             assert self.length is not None
             indices = np.unique(np.linspace(0, self.length - 1, count).round().astype(int))
-            chosen = self.given[indices].compute() if is_dask_array(self.given) else map(self._at, indices)
+            chosen: Iterable[Any] = map(self._at, indices)
+            if is_dask_array(self.given):
+                with contextlib.suppress(Exception):  # if a chunk fails, the frames are read one by one
+                    chosen = self.given[indices].compute()
             frames = list(self._checked(chosen))
         else:
             self._read += self._checked(itertools.islice(self._unread, max(count - len(self._read), 0)))
             frames = self._read
         return [frame for frame in frames if not isinstance(frame, str)]
 
-    def again(self, index: int) -> Frame:
-        """A frame that has been read before."""
-        if self._is_indexed:
-            return checked_frame(self._at(index), self.example.shape)
-        if self._spool is None or index not in self._offsets:
-            return "it was not kept"
-        self._spool.seek(self._offsets[index])
-        return np.asarray(np.load(self._spool))
+    def _guarded(self, frames: Iterator[Any]) -> Iterator[Any]:
+        """The frames, with the error in place of one that cannot be read. An index can get past that."""
+        count = 0
+        try:
+            try:
+                for frame in frames:
+                    count += 1
+                    yield frame
+            except Exception as error:
+                if self.length is None or not self._is_indexed:
+                    raise
+                yield error
+                yield from map(self._at, range(count + 1, self.length))
+        except (Exception, KeyboardInterrupt) as error:
+            self.cut_short_by = error
+            yield error
 
     def _at(self, index: int) -> Any:
-        return self.given[int(index)]
+        try:
+            return self.given[int(index)]
+        except Exception as error:
+            return error
 
     def _checked(self, frames: Iterable[Any]) -> Iterator[Frame]:
         return (checked_frame(frame, self.example.shape) for frame in frames)
@@ -100,27 +117,16 @@ class Movie:
             yield self._read.pop(0)
 
     def _first_numbers(self) -> Array:
-        faults = []
+        faults: list[BaseException] = []
         for frame in self._unread:
+            if isinstance(frame, BaseException):
+                faults.append(frame)
+                continue
             try:
                 pixels = numeric_array("image", frame)
-            except TypeError as fault:
+            except (TypeError, OSError) as fault:
                 faults.append(fault)
                 continue
-            self._read += [*map(str, faults), checked_frame(pixels, pixels.shape)]
+            self._read += [*map(described, faults), checked_frame(pixels, pixels.shape)]
             return pixels
-        raise faults[0] if faults else ValueError("the stack has no frames")
-
-    def _keep(self, index: int, frame: Array) -> None:
-        if (len(self._offsets) + 1) * frame.nbytes > _MOST_SPOOLED_BYTES:
-            return
-        # A disk that is full or locked costs only the gaps.
-        try:
-            if self._spool is None:
-                self._spool = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._spool.close)
-            offset = self._spool.seek(0, io.SEEK_END)
-            np.save(self._spool, frame)
-        except OSError:
-            return
-        self._offsets[index] = offset
+        raise self.cut_short_by or (faults[0] if faults else ValueError("the stack has no frames"))

@@ -77,7 +77,7 @@ def compiled(function: _Function) -> _Function:
 
 def compiled_instead_of(stand_in: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """`compiled`, for loops over pixels. Python would take too long over them, and runs `stand_in`."""
-    return lambda function: cast(_Function, Kernel(function, stand_in))
+    return functools.partial(cast(Any, Kernel), stand_in=stand_in)
 
 
 def uncompiled(kernel: _Function) -> _Function:
