@@ -105,3 +105,73 @@ def test_missing_dates_are_left_out_and_the_unit_scales_the_table():
 def test_a_unit_that_is_missing_or_makes_no_sense_is_refused(t, unit):
     with pytest.raises((ValueError, TypeError), match="unit"):
         mk.line_spectrum(t, np.cos(DAYS[:300]), unit=unit)
+
+
+CENTURIES = pd.date_range("1690", "2230", freq="2YS", unit="s")
+YEARS = (CENTURIES - CENTURIES[0]).total_seconds().to_numpy() / (365.25 * 86400)
+LONG_TIMES = {
+    **{unit: lambda dates, unit=unit: dates.as_unit(unit) for unit in ("s", "ms", "us", "ns")},
+    "zone": lambda dates: pd.Series(dates.as_unit("ns").tz_localize("UTC").tz_convert("Asia/Tokyo")),
+    "periods": lambda dates: dates.to_period("Y"),
+    "years": lambda dates: dates.to_numpy().astype("M8[Y]"),
+    "stamps": lambda dates: list(dates.as_unit("ns")),
+    "frame": lambda dates: pd.DataFrame({"date": dates.as_unit("ns")}),
+    "durations": lambda dates: (dates - CENTURIES[135]).as_unit("ns"),
+}
+
+
+@pytest.mark.parametrize("name", LONG_TIMES)
+def test_dates_may_span_centuries(name):
+    times = LONG_TIMES[name](CENTURIES)
+    y = noisy_wave(YEARS, 0.043)
+    lines, plain = mk.line_spectrum(times, y, unit="Y"), mk.line_spectrum(YEARS, y)
+    assert lines.frequencies == pytest.approx(plain.frequencies, abs=1e-8) and len(lines) == 1
+    assert lines.predict(times).ravel() == pytest.approx(plain.model, abs=1e-4)
+
+
+@pytest.mark.parametrize("year", ["1500", "2260", "2500"])
+def test_a_forecast_and_an_epoch_may_lie_beyond_the_range_of_the_dates(year):
+    y, date = noisy_wave(YEARS, 0.043), np.datetime64(year, "D")
+    years = (date - np.datetime64("1690-01-01")).astype(float) / 365.25
+    plain = mk.line_spectrum(YEARS, y, epoch=years)
+    lines = mk.line_spectrum(CENTURIES.as_unit("ns"), y, unit="Y", epoch=date)
+    assert lines.phases == pytest.approx(plain.phases, abs=1e-4)
+    assert abs(lines.epoch.astype("M8[ms]") - date) <= np.timedelta64(1, "ms")
+    mixed = [date, np.datetime64("1690", "ns")]
+    for given in (mixed, np.fromiter(mixed, object)):
+        assert lines.predict(given) == pytest.approx(plain.predict([years, 0]), abs=1e-4)
+
+
+def test_nanoseconds_stay_exact_across_a_whole_second():
+    dates = np.datetime64("2024-05-01T12:00:00", "ns") + 3 * np.arange(-50, 50)
+    lines = mk.line_spectrum(dates, noisy_wave(np.arange(100.0), 0.2), unit="ns", epoch=dates[70])
+    assert lines.t == pytest.approx(3 * np.arange(100), rel=1e-15) and lines.epoch == dates[70]
+
+
+NOT_NUMBERS = {
+    "text": pd.Series(DATES.strftime("%Y%m%d")),
+    "string": pd.Series(DAYS[:300]).astype("string"),
+    "category": pd.Series(DATES.strftime("%H"), dtype="category"),
+    "bytes": np.full(300, b"12", object),
+    "numpy text": np.full(300, "12", np.dtypes.StringDType()),
+    "one text": [None, "1.5", *DAYS[2:300]],
+    "dates": np.fromiter(DATES.tz_convert(None).as_unit("ns").to_numpy(), object),
+    "durations": np.fromiter(np.arange(1, 301).astype("m8[ns]"), object),
+}
+
+
+@pytest.mark.parametrize("name", NOT_NUMBERS)
+def test_text_and_dates_are_never_read_as_numbers(name):
+    bad, good = NOT_NUMBERS[name], DAYS[:300]
+    calls = [
+        ("y", lambda: mk.line_spectrum(good, bad)),
+        ("errors", lambda: mk.line_spectrum(good, good, errors=bad)),
+        ("y", lambda: mk.objective("blasso", y=bad, operator="fourier")),
+        ("image", lambda: mk.deconvolve(bad, 1.2)),
+        ("sample_weight", lambda: mk.deconvolve(good, 1.2, sample_weight=bad)),
+    ]
+    if name not in ("dates", "durations"):
+        calls += [("t", lambda unit=unit: mk.line_spectrum(bad, good, unit=unit)) for unit in (None, "D")]
+    for argument, call in calls:
+        with pytest.raises(TypeError, match=f"^{argument} must be .*numbers: got"):
+            call()

@@ -10,7 +10,7 @@ from mfldkit._support.checks import Array, on_host, require_memory
 # Room for twenty working arrays of the data's size, so that too large a fit is refused before it starts.
 _BYTES_PER_SAMPLE = 160
 # NumPy's codes for texts, dates, durations and records, which it would turn into numbers.
-_NOT_NUMBERS = "USMmV"
+_NOT_NUMBERS = "USTMmV"
 
 
 def numeric_array(name: str, value: Any, missing: float = np.nan) -> Array:
@@ -41,8 +41,13 @@ def _filled(name: str, value: Any, missing: float) -> Array:
     if given.dtype == object:
         if "pandas" in sys.modules:
             is_missing = is_missing | sys.modules["pandas"].isna(given)
-        is_complex = any(isinstance(entry, complex) for entry in given.flat)
         given = np.where(is_missing, 0, given)
+        kinds = set(map(type, given.flat))
+        if any(issubclass(kind, str | bytes | np.datetime64 | np.timedelta64) for kind in kinds):
+            raise TypeError(
+                "got text, dates or durations; convert text with pandas.to_numeric or to_datetime"
+            )
+        is_complex = any(issubclass(kind, complex | np.complexfloating) for kind in kinds)
     return np.where(is_missing, missing, given.astype(complex if is_complex else float))
 
 

@@ -5,6 +5,7 @@ so a change of the clocks leaves no gap.
 """
 
 import datetime
+import math
 import re
 import sys
 from dataclasses import dataclass
@@ -53,6 +54,7 @@ class TimeScale:
         """The scale for the times `t`, in that `unit`."""
         stamps = _stamps("t", t)
         if stamps is None:
+            real_samples("t", t, missing=np.nan)  # refuses text
             if unit is not None:
                 raise ValueError("unit goes with dates or durations; numbers in t keep their own unit")
             return cls()
@@ -82,7 +84,7 @@ class TimeScale:
         if values.dtype.kind == "M":
             if has_zone != self.has_zone:
                 raise ValueError(f"{name} and the series' dates must both have a time zone, or neither")
-            values = values - self.origin
+            return np.asarray(_seconds_between(self.origin, values) / self.unit_seconds)
         return np.asarray(values / _SECOND / self.unit_seconds)
 
     def epoch(self, given: Any) -> float:
@@ -99,9 +101,12 @@ class TimeScale:
     def starting_at(self, time: float) -> "TimeScale":
         """The scale of dates that counts from `time`, to the nearest microsecond or finer."""
         assert self.origin is not None
-        is_fine = np.datetime_data(self.origin.dtype)[0] == "ns"
+        seconds = time * self.unit_seconds
+        whole, rest = _split(self.origin)
+        whole += math.floor(seconds) * _SECOND
+        is_fine = np.datetime_data(self.origin.dtype)[0] == "ns" and _fits(whole, self.origin.dtype)
         tick = np.timedelta64(1, "ns") if is_fine else np.timedelta64(1, "us")
-        origin = self.origin + round(time * self.unit_seconds * (_SECOND / tick)) * tick
+        origin = whole + round((rest / _SECOND + seconds % 1) * (_SECOND / tick)) * tick
         return TimeScale(self.unit, self.unit_seconds, origin, self.has_zone)
 
     def origin_date(self) -> np.datetime64 | datetime.datetime:
@@ -112,6 +117,27 @@ class TimeScale:
         if "pandas" in sys.modules:  # its timestamps keep nanoseconds
             return sys.modules["pandas"].Timestamp(self.origin, tz="UTC")
         return self.origin.astype("M8[us]").item().replace(tzinfo=datetime.UTC)
+
+
+def _split(dates: Any) -> tuple[Any, Any]:
+    """The dates in whole seconds, and the durations by which they are later."""
+    whole = dates.astype("M8[s]")
+    return whole, dates - whole
+
+
+def _seconds_between(origin: Any, dates: Array) -> Array:
+    """NumPy's own difference wraps around at 292 years of nanoseconds, and so does its change of units."""
+    whole, rest = (own - other for own, other in zip(_split(dates), _split(origin), strict=True))
+    tick = np.ones((), rest.dtype)
+    ticks_a_second = _SECOND / tick
+    return (whole / _SECOND * ticks_a_second + rest / tick) / ticks_a_second
+
+
+def _fits(stamp: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether the date or duration is within the range of that finer type."""
+    seconds = stamp.astype(f"{dtype.kind}8[s]").astype(float)
+    ticks_a_second = _SECOND / np.timedelta64(1, np.datetime_data(dtype)[0])
+    return bool((abs(seconds) + 1) * ticks_a_second < np.iinfo(np.int64).max)
 
 
 def _unit_seconds(unit: Any) -> float:
@@ -144,6 +170,8 @@ def _stamps(name: str, value: Any) -> tuple[Array, bool] | None:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):
         return None  # the check of numbers will say what is wrong
+    if isinstance(value, list | tuple) and array.dtype.kind in "Mm" and array.ndim == 1:
+        array = np.fromiter(value, object)  # their units may differ
     has_zone = False
     if array.dtype == object:
         entries = [_stamp(entry) for entry in array.flat]
@@ -155,8 +183,11 @@ def _stamps(name: str, value: Any) -> tuple[Array, bool] | None:
         if len(kinds) > 1 or len(known) + n_missing < array.size:
             raise TypeError(f"{name} mixes dates with and without a time zone, durations or other things")
         first, has_zone = known[0]
-        missing = np.array("NaT", first.dtype)
-        array = np.array([missing if entry is None else entry[0] for entry in entries]).reshape(array.shape)
+        common = np.result_type(f"{first.dtype.kind}8[s]", *{stamp.dtype for stamp, _ in known})
+        if not all(stamp.dtype == common or _fits(stamp, common) for stamp, _ in known):
+            common = np.dtype(f"{common.kind}8[us]")
+        stamps = ["NaT" if entry is None else entry[0].astype(common) for entry in entries]
+        array = np.array(stamps, common).reshape(array.shape)
     if array.dtype.kind not in "Mm":
         return None
     if np.ma.isMaskedArray(value):
