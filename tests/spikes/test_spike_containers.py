@@ -119,3 +119,32 @@ def test_one_partner_takes_the_shares_of_two_leaving_atoms(monkeypatch):
 def test_a_first_fit_does_not_wait_for_scipy_signal():
     code = "import sys, mfldkit as mk; mk.deconvolve; sys.exit('scipy.signal' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("options", [{"nonnegative": True}, {"amplitudes": "real"}])
+@pytest.mark.parametrize("with_inductance", [False, True])
+def test_real_amplitudes_of_complex_data_have_a_real_background(options, with_inductance):
+    """An impedance: one relaxation, a resistance in series, and perhaps an inductance."""
+    omega = np.geomspace(0.01, 100, 60)
+
+    def relaxations(points):
+        return 1 / (1 + 1j * omega * anp.exp(points))
+
+    columns = np.c_[np.ones(60), 0.01j * omega][:, : 1 + with_inductance]
+    noise = np.random.default_rng(0).normal(0, 0.01, (60, 2)) @ [1, 1j]
+    y = 2 * relaxations(np.array([[0.4]]))[0] + columns.sum(axis=1) + noise
+    background = columns if with_inductance else "constant"
+    fit = mk.recover(y, relaxations, mk.manifold("box", -3, 3), background=background, **options)
+    design = np.c_[relaxations(fit.positions).T, columns]
+    expected = np.linalg.lstsq(np.vstack([design.real, design.imag]), np.r_[y.real, y.imag])[0]
+    assert fit.background.dtype == fit.result.background.dtype == float and len(fit) == 1
+    assert np.r_[fit.amplitudes, fit.background] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_result_that_single_precision_keeps_from_converging_is_reported():
+    jnp = pytest.importorskip("jax.numpy")
+    features = mk.from_jax(lambda points: jnp.exp(-(((T - points) / 3) ** 2)))
+    y = [1, 0.6] @ bumps(np.array([[20.3], [24.1]])) + np.random.default_rng(0).normal(0, 1e-3, 60)
+    with pytest.warns(mk.ConvergenceWarning, match="stalled.*single precision"):
+        fit = mk.recover(y, features, mk.manifold("box", 0, 59))
+    assert not fit.result.converged and fit.positions.ravel() == pytest.approx([20.3, 24.1], abs=0.02)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mfldkit._fields.spikes.arguments import SelectionRule
 from mfldkit._fields.spikes.diagnostics.evidence import Survey
 from mfldkit._fields.spikes.diagnostics.survey import survey_residual
-from mfldkit._fields.spikes.penalty_path import PATH_GAP, RelaxedFit
+from mfldkit._fields.spikes.penalty_path import RelaxedFit
 from mfldkit._fields.spikes.regression import SpikeRegression
 from mfldkit._fields.spikes.tables import Finding
 from mfldkit._runs.solve import ConvergenceWarning
@@ -16,6 +16,10 @@ from mfldkit._support.deadline import is_out_of_time
 OUT_OF_TIME = (
     "max_time ran out, so this is the best fit so far: atoms may be missing or false, and the residual "
     "was not tested"
+)
+_STALLED = (
+    "the penalised problem stalled with a gap of {:.2g}. One cause is features in single precision, which "
+    "JAX uses unless jax_enable_x64 is set"
 )
 
 
@@ -39,10 +43,8 @@ def reviewed(selected: RelaxedFit, regression: SpikeRegression, rule: SelectionR
     if is_out_of_time():  # the residual of an unfinished fit says nothing about the data
         return Review({}, (OUT_OF_TIME, *failed_checks))
     survey = survey_residual(selected, rule, regression.sample_weight)
-    if result.gap > PATH_GAP:
-        return Review(
-            survey, (f"the penalised problem stalled with a gap of {result.gap:.2g}", *failed_checks)
-        )
+    if not (result.converged or failed_checks):
+        return Review(survey, (_STALLED.format(result.gap),))
     return Review(survey, failed_checks)
 
 

@@ -68,7 +68,8 @@ def recover(
         false_alarm: The probability that pure noise gives some atom. It sets the threshold.
         background: "constant", "linear" (in the sample's index), None, or columns (n, m).
         nonnegative: Whether the amplitudes are positive, and therefore real.
-        amplitudes: "real" or "complex"; by default complex where the features or y are.
+        amplitudes: "real" or "complex"; by default complex where the features or y are. Real ones make the
+            background's coefficients real too.
         sample_weight: The samples' relative inverse variances.
         loss: "squared", or "poisson" for y = gain · counts + offset.
         gain: For "poisson", the units of y for one count.

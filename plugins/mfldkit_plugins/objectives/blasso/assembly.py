@@ -43,7 +43,7 @@ def gaussian_instrument(y: Array, manifold: mk.Manifold, amplitudes: str | None,
     domain = domain_of(manifold)
     dim = _flat_dimension("gaussian", manifold)
     # The atoms are real, so the two parts of a complex image are simply two channels.
-    layout = _layout(y, dim, in_rows=False)
+    layout = _layout(y, dim, amplitudes, in_rows=False)
     is_complex = _has_complex_amplitudes(amplitudes, layout, complex_atoms=False)
     if domain is not None and domain.periodic.any():
         raise mk.IncompatibleError("the gaussian operator is not periodic; use a box")
@@ -58,7 +58,7 @@ def fourier_instrument(
 ) -> Instrument:
     """Complex waves sampled at `times`, (samples, D), with overtones if D = 1."""
     domain = domain_of(manifold)
-    layout = _layout(y, 1, in_rows=True)
+    layout = _layout(y, 1, amplitudes, in_rows=True)
     is_complex = _has_complex_amplitudes(amplitudes, layout, complex_atoms=True)
     dim = _flat_dimension("fourier", manifold)
     if times.shape[1] != dim:
@@ -86,7 +86,7 @@ def damped_instrument(
 ) -> Instrument:
     """Decaying waves at `times`, (samples, 1), of equal norms under `weights`, in the shape of y."""
     domain = domain_of(manifold)
-    layout = _layout(y, 1, in_rows=True)
+    layout = _layout(y, 1, amplitudes, in_rows=True)
     is_complex = _has_complex_amplitudes(amplitudes, layout, complex_atoms=True)
     if domain is None or manifold.dim != 2 or domain.periodic.any() or domain.lower[1] < 0:
         raise mk.IncompatibleError("damped needs a box of a frequency and a rate that is not negative")
@@ -108,7 +108,7 @@ def feature_instrument(
     shape, complex_atoms = feature_shape(features, manifold)
     if not shape or y.shape[: len(shape)] != shape:
         raise ValueError(f"features gives atoms of shape {shape}, but y has shape {y.shape}")
-    layout = _layout(y, len(shape), in_rows=True)
+    layout = _layout(y, len(shape), amplitudes, in_rows=True)
     is_complex = _has_complex_amplitudes(amplitudes, layout, complex_atoms=complex_atoms)
     if norm_weights is not None:
         norm_weights = norm_weights.reshape(math.prod(shape), -1).mean(axis=1)
@@ -133,12 +133,13 @@ def _flat_dimension(operator: str, manifold: mk.Manifold) -> int:
     return shape[0]
 
 
-def _layout(y: Array, sample_axes: int, *, in_rows: bool) -> SampleLayout:
+def _layout(y: Array, sample_axes: int, amplitudes: str | None, *, in_rows: bool) -> SampleLayout:
     if y.ndim not in (sample_axes, sample_axes + 1):
         raise mk.IncompatibleError(
             f"y must have {sample_axes} axes, or one more for channels, but has shape {y.shape}"
         )
-    return SampleLayout(y.shape, sample_axes, np.iscomplexobj(y), in_rows)
+    is_complex = np.iscomplexobj(y)
+    return SampleLayout(y.shape, sample_axes, is_complex, in_rows, is_complex and amplitudes == "real")
 
 
 def _has_complex_amplitudes(asked: str | None, layout: SampleLayout, *, complex_atoms: bool) -> bool:

@@ -71,7 +71,8 @@ class Blasso(mk.Objective):
         normalize: Divide each of the `features`' atoms by sqrt(Σ sample_weight |φ|²).
         sample_weight: Non-negative, in the shape of y or of its leading axes.
         background: Unpenalised terms: "constant", "linear" (a constant, then a slope in each pixel
-            index, time or sample index), or columns (n, m). They may be complex if y and φ are.
+            index, time or sample index), or columns (n, m). They may be complex if y and φ are. Their
+            coefficients are complex if y and the amplitudes are.
         loss: "squared", or "poisson" for Σ sample_weight (μ − c − c log(μ/c)) with counts
             c = max(y − offset, 0) / gain and means μ = (∫ φ dν + background) / gain.
         gain: The units of y for one count.

@@ -87,7 +87,7 @@ class Spikes(Restriction):
     def background(self, weights: Array) -> Array | None:
         """The best coefficients of the background's m columns, (m,) or (m, channels); None if m = 0."""
         layout = self._model.layout
-        coefficients = layout.join(self._model.loss.background(self.fit(weights)))
+        coefficients = layout.unfold_coefficients(self._model.loss.background(self.fit(weights)))
         if len(coefficients) == 0:
             return None
         return coefficients.reshape(-1, *layout.channel_shape)

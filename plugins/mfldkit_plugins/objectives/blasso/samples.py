@@ -36,7 +36,10 @@ def _in_double_precision(y: ArrayLike | None) -> Array:
         if y is None:
             raise TypeError("got None")
         array = np.asarray(on_host(y))
-        if array.dtype.kind in "USMm":  # NumPy would turn strings and dates into numbers
+        if array.dtype == object:  # such as pandas' text, whose kind shows only in its entries
+            entries = [np.nan if entry is None else entry for entry in array.flat]
+            array = np.array(entries).reshape(array.shape)
+        if array.dtype.kind in "USTMm":  # NumPy would turn strings and dates into numbers
             raise TypeError(f"got dtype {array.dtype}")
         require_memory("y", _BYTES_PER_SAMPLE * array.size)
         return array.astype(complex if array.dtype.kind == "c" else float, order="C")
@@ -56,6 +59,8 @@ class SampleLayout:
     """Whether y is complex."""
     in_rows: bool
     """Whether a complex number becomes two consecutive rows. Otherwise it becomes two channels."""
+    has_real_background: bool = False
+    """Whether the background's coefficients are real although y is complex."""
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -84,6 +89,10 @@ class SampleLayout:
             return folded[::2] + 1j * folded[1::2]
         return folded[:, ::2] + 1j * folded[:, 1::2]
 
+    def unfold_coefficients(self, folded: Array) -> Array:
+        """Those of the background's own columns, from those of `fold_columns`."""
+        return folded if self.has_real_background else self.join(folded)
+
     def unfold(self, field: Array) -> Array:
         """The inverse of `fold`."""
         return self.join(field).reshape(self.shape)
@@ -95,7 +104,9 @@ class SampleLayout:
         return self.fold(weights)
 
     def fold_columns(self, columns: Array) -> Array:
-        """The background's columns for a field, such that their coefficients are complex if y is."""
+        """The background's columns for a field, such that a complex coefficient becomes two real ones."""
+        if self.has_real_background:
+            return np.kron(columns.real, [[1], [0]]) + np.kron(columns.imag, [[0], [1]])
         if self.is_complex and self.in_rows:
             return np.kron(columns.real, np.eye(2)) + np.kron(columns.imag, [[0, -1], [1, 0]])
         if np.iscomplexobj(columns):
