@@ -1,23 +1,29 @@
-"""Record what the installed version promises: its public names, and two pickled estimators.
+"""Record what the installed version promises: the names that its manual shows, and its pickles.
 
-Run `python tests/released/record_release.py` once for each release, with the `plot` and `sklearn` extras,
-and commit the three new files. The tests find them by name. A record is never rewritten.
+Run `python tests/released/record_release.py` once for each release, with the `pandas`, `plot` and `sklearn`
+extras, and commit the four new files. The tests find them by name. A record is never rewritten.
 """
 
 import dataclasses
 import importlib
 import inspect
+import io
 import json
 import pickle
+import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import stored_fits
 from released_names import Promise, members_of, parameters_of
 
 import mfldkit as mk
 from mfldkit.estimators import TwoLayerClassifier, TwoLayerRegressor
 
 HERE = Path(__file__).parent
+PAGES = [page for page in (HERE.parents[1] / "docs").glob("*.md") if page.name != "internals.md"]
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 SUBMODULES = ["interfaces", "hookspecs", "estimators", "plot", "testing"]
 PLUGIN_MODULES = ["annealers", "manifolds", "reductions"]
 OBJECTIVE_MODULES = ["blasso", "design", "networks", "potential"]
@@ -34,8 +40,26 @@ def exports(module_name):
     module = importlib.import_module(module_name)
     if hasattr(module, "__all__"):
         return {name: getattr(module, name) for name in sorted(module.__all__)}
-    public = {name: thing for name, thing in sorted(vars(module).items()) if not name.startswith("_")}
+    hidden = ("_", "mfldkit_") if module_name.startswith("mfldkit_plugins") else "_"  # a plugin's hooks
+    public = {name: thing for name, thing in sorted(vars(module).items()) if not name.startswith(hidden)}
     return {name: thing for name, thing in public.items() if getattr(thing, "__module__", "") == module_name}
+
+
+def is_shown(cls, name):
+    """Whether the manual names a member, or the API reference lists it for its docstring."""
+    stored = inspect.getattr_static(cls, name, None)
+    if cls.__module__.startswith("mfldkit_plugins") and any(hasattr(base, name) for base in cls.__bases__):
+        return False  # the reference shows a plugin's overrides on their base class alone
+    if inspect.isroutine(stored) or isinstance(stored, property):
+        return name.startswith("__") or bool(stored.__doc__)
+    sources = [inspect.getsource(owner) for owner in cls.__mro__ if owner.__module__.startswith("mfldkit")]
+    has_docstring = re.search(rf'^ +(self\.)?{name}\b.*\n +"""', "".join(sources), re.MULTILINE)
+    return bool(has_docstring or re.search(rf"[.`]{name}\b", MANUAL))
+
+
+def constructor_of(name, cls):
+    """The parameters of a class, or None if the API reference shows it without them, as it does a result."""
+    return None if f"autoclass:: mfldkit.{name}()" in MANUAL else parameters_of(cls)
 
 
 def class_promises(name, cls, addresses):
@@ -48,9 +72,9 @@ def class_promises(name, cls, addresses):
     if issubclass(cls, Exception):
         built_in = next(base for base in cls.__mro__ if base.__module__ == "builtins")
         extended.append(f"builtins:{built_in.__name__}")
-    yield Promise(name, parameters_of(cls), bases=tuple(extended))
+    yield Promise(name, constructor_of(name, cls), bases=tuple(extended))
     for member in members_of(cls).values():
-        if member != inherited.get(member.name):
+        if member != inherited.get(member.name) and is_shown(cls, member.name):
             yield dataclasses.replace(member, name=f"{name}.{member.name}")
 
 
@@ -93,11 +117,24 @@ def estimators_record():
     return pickle.dumps((regressor, classifier), protocol=4), json.dumps(expected, indent=1) + "\n"
 
 
+def fits_record():
+    """A zip file with the pickle of each kind of fit and design, and the numbers read from it."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, item in stored_fits.everything().items():
+            pickled = pickle.dumps(item, protocol=4)
+            archive.writestr(f"{name}.pickle", pickled)
+            with archive.open(f"{name}.npz", "w") as file:
+                np.savez(file, **stored_fits.readings(pickle.loads(pickled)))
+    return content.getvalue()
+
+
 if __name__ == "__main__":
     pickled, expected = estimators_record()
     stem = HERE.parent / "usability" / f"estimators_{mk.__version__}"
     files = {
         HERE / f"names_{mk.__version__}.txt": names_record().encode(),
+        HERE / f"fits_{mk.__version__}.zip": fits_record(),
         Path(f"{stem}.pickle"): pickled,
         Path(f"{stem}.json"): expected.encode(),
     }

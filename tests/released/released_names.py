@@ -1,4 +1,4 @@
-"""How the public names of a release are written down, and when a signature still honours its record.
+"""How the names in a release's manual are written down, and when a signature still honours its record.
 
 A record has a section for each public module, and one for each kind of registered plugin:
 
@@ -6,8 +6,9 @@ A record has a section for each public module, and one for each kind of register
     Sphere(ambient_dim) extends mfldkit:Manifold
     Sphere.dim
 
-A line with no brackets is an attribute, and `=...` marks an optional argument. A class also promises every
-member of the classes that it extends. A member may be marked `static` or `abstract`.
+A line with no brackets is an attribute, or a class whose constructor is private. `=...` marks an optional
+argument. A class also promises every member of the classes that it extends. A member may be marked `static`
+or `abstract`.
 """
 
 import ast

@@ -1,4 +1,4 @@
-"""Every name that a release made public is still there, and takes every call that it took."""
+"""Every name that a release's manual showed is still there, and takes every call that it took."""
 
 import importlib
 import inspect

@@ -88,8 +88,7 @@ class Design(Displayed):
     result: Result
     """The solver's own record."""
 
-    def __init__(self, factors: Factors, objective: DesignStatement, solver: DesignSolverArguments) -> None:
-        statement = objective  # the argument keeps its released name
+    def __init__(self, factors: Factors, statement: DesignStatement, solver: DesignSolverArguments) -> None:
         self._factors = factors
         self._solver_arguments = solver
         with showing_model_calls(solver["progress"]):
