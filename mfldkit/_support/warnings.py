@@ -13,21 +13,21 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
-_EVERY_MESSAGE = re.compile("")
 _NO_MESSAGE = re.compile("(?!)")
 
 
-def ignoring(category: type[Warning] = Warning) -> AbstractContextManager[None]:
+def ignoring(category: type[Warning] = Warning, *, message: str = "") -> AbstractContextManager[None]:
     """Ignore the calling thread's warnings of `category` inside a `with` block.
 
+    Only those are ignored whose start matches the regular expression `message`.
     Unlike `warnings.catch_warnings`, this is safe when several threads use it at once.
     """
-    return _filtering("ignore", category)
+    return _filtering("ignore", category, message)
 
 
 def raising(category: type[Warning]) -> AbstractContextManager[None]:
     """Turn the calling thread's warnings of `category` into errors inside a `with` block."""
-    return _filtering("error", category)
+    return _filtering("error", category, "")
 
 
 class _ThreadPattern(threading.local):
@@ -43,14 +43,15 @@ class _ThreadPattern(threading.local):
 
 
 @contextlib.contextmanager
-def _filtering(action: Literal["ignore", "error"], category: type[Warning]) -> Iterator[None]:
+def _filtering(action: Literal["ignore", "error"], category: type[Warning], message: str) -> Iterator[None]:
     if getattr(sys.flags, "context_aware_warnings", False):  # each thread then has its own filters
-        with warnings.catch_warnings(action=action, category=category):
+        with warnings.catch_warnings():
+            warnings.filterwarnings(action, message, category)
             yield
         return
 
     pattern = _ThreadPattern()
-    pattern.match = _EVERY_MESSAGE.match
+    pattern.match = re.compile(message).match
     entry = (action, pattern, category, None, 0)
     filters: Any = warnings.filters
     filters.insert(0, entry)

@@ -25,6 +25,7 @@ from mfldkit.estimators._inputs import (
     dense,
     generator,
     relative_weights,
+    require_numbers,
     require_unmasked_and_small,
 )
 from mfldkit.estimators._samples import DistinctRows, Scaling, narrowed
@@ -54,17 +55,23 @@ _Fit = TypeVar("_Fit", bound=Callable[..., object])
 
 
 def guarded_fit(fit: _Fit) -> _Fit:
-    """Run `fit` within `max_time`. If it fails, leave the estimator as it was, with any earlier network."""
+    """Run `fit` within `max_time`. If it fails, leave the estimator as it was, with any earlier network.
+
+    Ctrl-C leaves the best network so far, but is raised again, or a caller would score it as a whole fit.
+    """
 
     @functools.wraps(fit)
     def guarded(self: "TwoLayerEstimator", *arguments: object, **options: object) -> object:
         before = dict(vars(self))
         try:
             with time_limit(checked_max_time(self.max_time)):
-                return fit(self, *arguments, **options)
+                fitted = fit(self, *arguments, **options)
         except BaseException:
             self.__dict__ = before
             raise
+        if self.result_.stopped_by == "interrupt":
+            raise KeyboardInterrupt("fit was interrupted; the estimator holds the best network so far")
+        return fitted
 
     return cast(_Fit, guarded)
 
@@ -118,6 +125,9 @@ class TwoLayerEstimator(BaseEstimator):  # type: ignore[misc]
         require_unmasked_and_small("X", X, _COPIES)
         require_unmasked_and_small("y", y, _COPIES)
         X, y = on_host(X), on_host(y)
+        require_numbers("X", X)
+        if not self._classifies and y is not None:
+            require_numbers("y", y)
         X, y = validate_data(self, X, y, dtype=np.float64, accept_sparse="csr", **options)
         return dense(X), dense(y), relative_weights(sample_weight, X.shape[0])
 
@@ -159,7 +169,7 @@ class TwoLayerEstimator(BaseEstimator):  # type: ignore[misc]
             choice = self._choose_penalty(trainer, rows, X, y, groups)
         if choice.was_interrupted:
             network = trainer.fit_at_once(choice.best, rows.shares, choice.network)
-            _warn("fit was interrupted while it chose alpha; the network is a rough fit at the best so far")
+            network = dataclasses.replace(network, stopped_by="interrupt", converged=False)
         elif self.alpha == "auto" and self.tol >= _DEFAULT_TOL:
             network = trainer.fit_until_settled(choice.best, rows.shares, choice.network)
         else:
@@ -228,7 +238,9 @@ class TwoLayerEstimator(BaseEstimator):  # type: ignore[misc]
         """The forward pass, (n, q)."""
         check_is_fitted(self)
         require_unmasked_and_small("X", X, copies=0 if issparse(X) else 1)  # sparse input stays sparse
-        X = validate_data(self, on_host(X), dtype=np.float64, accept_sparse="csr", reset=False)
+        X = on_host(X)
+        require_numbers("X", X)
+        X = validate_data(self, X, dtype=np.float64, accept_sparse="csr", reset=False)
         inner, outer = self.coefs_
         biases, offsets = self.intercepts_
         activation = activation_function(self._fitted_activation)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy.sparse import issparse
 
-from mfldkit.interfaces import Array, on_host, require_memory, sample_weights
+from mfldkit.interfaces import Array, on_host, real_array, require_memory, sample_weights
 
 Unchecked: TypeAlias = Any
 """Whatever a user passed, such as a list, a data frame, a sparse matrix or a splitter."""
@@ -20,6 +20,18 @@ def require_unmasked_and_small(name: str, data: Unchecked, copies: int) -> None:
         raise ValueError(f"{name} has masked entries; fill or drop them")
     if shape := getattr(data, "shape", None):
         require_memory(f"{name} of shape {tuple(shape)}", 8.0 * copies * math.prod(shape))
+
+
+def require_numbers(name: str, data: Unchecked) -> None:
+    """Refuse text and dates, which scikit-learn would parse, or count in whatever unit they have."""
+    if issparse(data):
+        return
+    parts = {name: data}
+    if hasattr(data, "dtypes") and hasattr(data, "columns"):  # a frame of pandas or polars
+        parts = {f"column {heading!r} of {name}": data[heading] for heading in data.columns}
+    for label, part in parts.items():
+        if np.asarray(part).dtype.kind in "OUSTMm":
+            real_array(label, part)
 
 
 def require_no_nan_label(y: Unchecked) -> None:

@@ -13,6 +13,7 @@ from scipy.special import expit, softmax
 import mfldkit as mk
 from mfldkit._runs.facade import Atoms, Finisher, with_strength
 from mfldkit._support.deadline import seconds_left
+from mfldkit._support.warnings import ignoring
 from mfldkit.interfaces import Array
 from mfldkit_plugins.objectives.networks.activations import Elementwise, named_activation
 
@@ -144,9 +145,11 @@ class Trainer:
 
     def _solve(self, problem: mk.Problem, **options: Any) -> mk.Result:
         max_time = max(seconds_left(), _LEAST_SECONDS)
-        return mk.solve(
-            problem, tol=self.tol, max_time=max_time, seed=self.rng, progress=self.progress, **options
-        )
+        # `fit` raises the interrupt again. Turned into an error, this warning would fail only one fold.
+        with ignoring(mk.ConvergenceWarning, message="solve was interrupted"):
+            return mk.solve(
+                problem, tol=self.tol, max_time=max_time, seed=self.rng, progress=self.progress, **options
+            )
 
     def _used_rows(self, shares: Array) -> Array:
         rows = shares > 0

@@ -14,7 +14,13 @@ pytest.importorskip("sklearn")
 from scipy import sparse
 from sklearn import datasets
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV, GroupKFold, TimeSeriesSplit, train_test_split
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    TimeSeriesSplit,
+    cross_val_score,
+    train_test_split,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import RobustScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -309,11 +315,65 @@ def test_ctrl_c_ends_the_search_and_leaves_a_network(alpha, monkeypatch):
             raise KeyboardInterrupt
         return np.tanh(z)
 
-    with pytest.warns(mk.ConvergenceWarning, match="interrupted") as caught:
-        model = TwoLayerRegressor(alpha=alpha, cv=4, activation=activation).fit(*bent())
-    assert caught[-1].filename == __file__
-    assert model.cv_errors_.shape == (3, 4)
+    model = TwoLayerRegressor(alpha=alpha, cv=4, activation=activation)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*bent())
+    assert model.cv_errors_.shape == (3, 4) and model.result_.stopped_by == "interrupt"
     assert model.score(*bent()) > 0.5
+
+
+@pytest.mark.parametrize("alpha", ["auto", "cv", 1e-3])
+@pytest.mark.parametrize("call", [30, 300])
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda model, X, y: cross_val_score(model, X, y),
+        lambda model, X, y: GridSearchCV(model, {"tol": [0.05, 0.02]}).fit(X, y),
+        lambda model, X, y: cross_val_score(make_pipeline(RobustScaler(), model), X, y),
+    ],
+    ids=["cross_val_score", "GridSearchCV", "Pipeline"],
+)
+def test_ctrl_c_stops_the_job_around_a_fit(job, call, alpha):
+    calls = itertools.count(1)
+
+    def activation(z):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return np.tanh(z)
+
+    with pytest.raises(KeyboardInterrupt):
+        job(TwoLayerRegressor(alpha=alpha, activation=activation), *bent())
+
+
+@pytest.mark.parametrize(
+    "form", ["s", "ms", "us", "ns", "zoned", "durations", "text", "objects", "categories"]
+)
+def test_dates_and_text_are_not_read_as_numbers(form):
+    pd = pytest.importorskip("pandas")
+    X, y = bent()
+    days = pd.Series(pd.date_range("2020-01-01", periods=60))
+    text = days.dt.strftime("%Y%m%d")
+    column = {
+        **{unit: days.dt.as_unit(unit) for unit in ("s", "ms", "us", "ns")},
+        "zoned": days.dt.tz_localize("UTC"),
+        "durations": days - days[0],
+        "text": text,
+        "objects": text.astype(object),
+        "categories": text.astype("category"),
+    }[form]
+    model = TwoLayerRegressor(alpha=1e-2).fit(pd.DataFrame({"day": X[:, 0]}), y)
+    for call in (
+        lambda X: clone(model).fit(X, y),
+        lambda X: TwoLayerClassifier().fit(X, y > 3),
+        model.predict,
+    ):
+        with pytest.raises(TypeError, match="column 'day' of X must be an array of real numbers"):
+            call(pd.DataFrame({"day": column}))
+        for bare in (column.to_numpy()[:, None], [[entry] for entry in column]):
+            with pytest.raises(TypeError, match="X must be an array of real numbers"):
+                call(bare)
+    with pytest.raises(TypeError, match="y must be an array of real numbers"):
+        clone(model).fit(X, column)
 
 
 @pytest.mark.parametrize(
