@@ -318,16 +318,3 @@ def test_predictions_are_estimable_with_redundant_parameters(model, theta):
     design = mk.optimal_design(model, (0, 1), theta=theta, criterion="I", seed=0)
     assert design.points[:, 0].tolist() == [0, 1]
     assert design.value == pytest.approx(4 / 3)
-
-
-def test_an_array_of_runs_is_not_read_as_factors_in_silence(recwarn):
-    def plane(x):
-        return np.column_stack([np.ones(len(x)), x[:, 0], x[:, 1]])
-
-    runs = np.random.default_rng(0).normal(size=(6, 3))
-    with pytest.warns(UserWarning, match=r"each row is read as one factor.*pandas\.DataFrame") as caught:
-        mk.optimal_design(plane, runs, seed=0)
-    assert caught[0].filename == __file__
-    for factors in (np.tile([-1, 1], (3, 1)), np.tile([-1, 0, 1], (4, 1))):
-        assert mk.optimal_design(plane, factors, seed=0).points.shape[1] == len(factors)
-    assert not recwarn

@@ -63,10 +63,14 @@ class Factors:
         """Points of the manifold as the x that a model gets."""
         if not self._is_named:
             return self.shown(points)
-        labels = {
+        return NamedArray.of(self.shown(points), self.names, self.indexed_labels)
+
+    @property
+    def indexed_labels(self) -> dict[int, Array]:
+        """The levels of each column that a model's x holds as an index."""
+        return {
             column: levels for column, levels in self._labels.items() if column not in self._numeric_levels
         }
-        return NamedArray.of(self.shown(points), self.names, labels)
 
     def table(self, points: Array, extra: Mapping[str, Array]) -> dict[str, Array]:
         """A column for each factor, with levels as their labels, and then the `extra` columns."""
@@ -129,7 +133,12 @@ class Factors:
             raise ValueError(f"{argument} has no column {missing[0]!r}")
         if missing:
             return table
-        columns = [np.array(table[headings[name]], dtype=object, ndmin=1) for name in self.names]
+        columns = []
+        for index, name in enumerate(self.names):
+            column = table[headings[name]]
+            if index not in self._labels:  # as objects, dates in nanoseconds would become integers
+                column = real_array(f"{argument}[{name!r}]", column)
+            columns.append(np.array(column, dtype=object, ndmin=1))
         if len({column.shape for column in columns}) > 1:
             raise ValueError(f"{argument} has columns of different lengths")
         return np.stack(columns, axis=1).reshape(-1, *self.manifold.point_shape)

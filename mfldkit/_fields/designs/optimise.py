@@ -1,7 +1,8 @@
 """`optimal_design`: from a model and a space to a design."""
 
+import contextlib
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,11 @@ from mfldkit._fields.designs.design import Design
 from mfldkit._fields.designs.factors import Factors
 from mfldkit._fields.designs.families import WeightFunction
 from mfldkit._fields.designs.linearised import LinearisedRegressors
+from mfldkit._fields.designs.misreading import check_reading
 from mfldkit._fields.designs.model import LinearModelRegressors, UserModel
 from mfldkit._fields.designs.progress import showing_model_calls
 from mfldkit._fields.designs.reliability import batch_dependence
-from mfldkit._fields.designs.spaces import SpaceLike
+from mfldkit._fields.designs.spaces import RUNS_HINT, SpaceLike, columns_as_runs
 from mfldkit._fields.designs.statement import DesignStatement, constraints_on_manifold
 from mfldkit._fields.designs.theta import ThetaLike
 from mfldkit._model.integral import Constraint
@@ -92,7 +94,7 @@ def optimal_design(
     )
     listed = _for_each_model(options)
     shares = _checked_model_weights(model_weights, len(listed))
-    with time_limit(checked_max_time(max_time)):
+    with time_limit(checked_max_time(max_time)), _hinting_at_runs(space):
         named_factors = Factors(space, factors, where)
         models = []
         for index, own in enumerate(listed):
@@ -103,8 +105,21 @@ def optimal_design(
                 if len(listed) > 1:
                     error.add_note(f"this concerns model[{index}]")
                 raise
+        check_reading(space, named_factors, [own["regressors"] for own in models])
         statement = DesignStatement(models, shares, constraints_on_manifold(constraints, named_factors))
         return _design(named_factors, statement, solver)
+
+
+@contextlib.contextmanager
+def _hinting_at_runs(space: SpaceLike) -> Iterator[None]:
+    """Add to an error the likely cause, if `space` has the shape of a table of runs."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        n_columns = columns_as_runs(space)
+        if n_columns and len(space) > n_columns and RUNS_HINT not in str(error):
+            error.add_note(f"space gives {len(space)} factors, one in each row; {RUNS_HINT}")
+        raise
 
 
 class _ModelOptions(NamedTuple):

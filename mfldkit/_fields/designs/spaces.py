@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Mapping, Set, Sized
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +18,8 @@ from mfldkit_plugins.manifolds.region import Region
 
 SpaceLike: TypeAlias = Any
 """Unchecked: a (lower, upper) pair, some levels, a manifold, a list or mapping of those, or a frame."""
+
+RUNS_HINT = "if the rows of space are candidate runs, pass pandas.DataFrame(space)"
 
 
 class DesignSpace(NamedTuple):
@@ -37,10 +38,9 @@ def design_space(space: SpaceLike) -> DesignSpace:
         table = read_candidates(space)
         return DesignSpace(Candidates(table.points), {}, table.labels)
     if _looks_like_runs(space):
-        warnings.warn(
-            f"space is an array of shape {space.shape}, so each row is read as one factor's range or levels; "
-            "if the rows are candidate runs, pass pandas.DataFrame(space)",
-            stacklevel=4,  # past `Factors` and `optimal_design`
+        raise ValueError(
+            f"space is an array of shape {space.shape}, but its rows do not all rise, as each factor's "
+            f"range or levels would; {RUNS_HINT}, and if they are factors, a list"
         )
     parts = _named_parts(space)
     if not parts:
@@ -69,6 +69,14 @@ def design_space(space: SpaceLike) -> DesignSpace:
     if manifold.is_confined or not manifold.is_compact:
         raise ValueError("space must be bounded: without limits, no design is optimal")
     return DesignSpace(manifold, numeric_levels, level_labels(manifold))
+
+
+def columns_as_runs(space: SpaceLike) -> int:
+    """The common length of the rows of a list or an array, which could then be a table of runs; else 0."""
+    if not isinstance(space, list | tuple | np.ndarray) or not np.iterable(space):
+        return 0
+    lengths = {len(row) if isinstance(row, list | tuple | np.ndarray) else 0 for row in space}
+    return lengths.pop() if len(lengths) == 1 else 0
 
 
 def region_of(manifold: Manifold, where: Callable[[Array], Array]) -> Manifold:
