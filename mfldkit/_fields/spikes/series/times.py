@@ -136,7 +136,7 @@ def _seconds_between(origin: Any, dates: Array) -> Array:
 def _fits(stamp: Any, dtype: np.dtype[Any]) -> bool:
     """Whether the date or duration is within the range of that finer type."""
     seconds = stamp.astype(f"{dtype.kind}8[s]").astype(float)
-    ticks_a_second = _SECOND / np.timedelta64(1, np.datetime_data(dtype)[0])
+    ticks_a_second = _SECOND / np.ones((), f"m8[{np.datetime_data(dtype)[0]}]")
     return bool((abs(seconds) + 1) * ticks_a_second < np.iinfo(np.int64).max)
 
 
