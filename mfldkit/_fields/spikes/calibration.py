@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from mfldkit._fields.spikes.image_model import ImageModel
+from mfldkit._fields.spikes.image_model import MOST_POOLED_PIXELS, ImageModel
 from mfldkit._fields.spikes.movies import Movie
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time, seconds_left, time_limit
 
-# They are fitted to at most this many frames and pixels of a stack, which are all in memory at once.
+# They are fitted to at most this many frames of a stack, and to `MOST_POOLED_PIXELS`,
+# which are all in memory at once.
 _MOST_POOLED_FRAMES = 64
-MOST_POOLED_PIXELS = 2**19
 _SCALE_FRAMES = 4  # of those: each has a background of its own, so more add little
 _TIME_SHARE = 0.5  # of max_time, which leaves the rest to the spots
 

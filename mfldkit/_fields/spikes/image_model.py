@@ -18,6 +18,7 @@ from mfldkit._support.checks import Array
 
 # A spot this many pixels from the image's edge is on the border, however small its error.
 _BORDER_PIXELS = 0.2
+MOST_POOLED_PIXELS = 2**19  # enough to show what frames share, such as the blur's widths
 
 
 @dataclass(frozen=True, kw_only=True)

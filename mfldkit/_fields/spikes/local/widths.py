@@ -19,8 +19,7 @@ from scipy import ndimage
 from scipy.optimize import nnls
 
 from mfldkit._fields.spikes.blurs import Blur
-from mfldkit._fields.spikes.calibration import MOST_POOLED_PIXELS
-from mfldkit._fields.spikes.image_model import ImageModel
+from mfldkit._fields.spikes.image_model import MOST_POOLED_PIXELS, ImageModel
 from mfldkit._fields.spikes.local.columns import SparseColumns
 from mfldkit._fields.spikes.local.comparison import advantage
 from mfldkit._fields.spikes.local.joint import JointSystem, refitted, solve_semidefinite
