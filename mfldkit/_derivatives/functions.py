@@ -19,7 +19,7 @@ from mfldkit._derivatives.batches import batch_error
 from mfldkit._derivatives.differences import partial_derivatives, relative_noise
 from mfldkit._derivatives.spaces import PointSpace
 from mfldkit._derivatives.tracing import Traced, UserFunction
-from mfldkit._derivatives.trial import LineTest, checked_output_shape
+from mfldkit._derivatives.trial import LineTest, checked_output_shape, require_fine_positions
 from mfldkit._support.checks import Array
 
 Pullback: TypeAlias = Callable[[Array], Array]
@@ -76,6 +76,8 @@ class PointFunction:
         with context.setting(context.trial, self._traits):
             self.output_shape = checked_output_shape(name, self._call, self._trial)
         self.size = math.prod(self.output_shape)
+        if self._traits.rounding > np.finfo(float).eps:
+            require_fine_positions(name, self._unchecked, self._trial, self._coordinates)
 
         fault = self._line_test().reverse_fault(lambda: self.noise, self._traits.framework)
         if fault == tracing.wrong_gradient(self._traits.framework) and self.batch_error > _MIXED_ROWS:

@@ -1,4 +1,4 @@
-"""The first calls of a user's function of points: its shape, and whether its traced derivatives are right."""
+"""The first calls of a user's function of points: its shape, its precision, and its traced derivatives."""
 
 from collections.abc import Callable
 
@@ -42,6 +42,27 @@ def checked_output_shape(name: str, function: UserFunction, points: Array) -> tu
         if output.dtype.kind not in "fiub":
             raise TypeError(f"{name} must return real numbers, got dtype {output.dtype}")
     return output_shape
+
+
+def require_fine_positions(
+    name: str, function: Callable[[Array], Array], points: Array, coordinates: Coordinates
+) -> None:
+    """Refuse a function that rounds its points to single precision, and so loses most of its digits.
+
+    It is constant near a number of that type, and jumps on the way to the next. `function` returns (N, m).
+    """
+    rounded = points.astype(np.float32).astype(float)
+    inward = np.where(points - coordinates.lower <= coordinates.upper - points, 1.0, -1.0)
+    steps = inward * np.abs(np.spacing(points.astype(np.float32))) * (coordinates.scale != 0)
+    here, nearby, beyond = (function(rounded + share * steps) for share in (0, 1 / 4, 1))
+    jump = np.median(np.abs(beyond - here).max(axis=1, initial=0.0))
+    allowed = np.cbrt(np.finfo(np.float32).eps) * np.abs(here).max(initial=0.0)
+    if jump > allowed and np.array_equal(nearby, here):
+        raise ValueError(
+            f"{name} computes in float32, which rounds a position near {np.abs(points).max():.7g} to a "
+            f"multiple of {np.abs(steps).max():.2g}; subtract an offset from the positions or the data, "
+            "or use float64 (module.double() in PyTorch, jax_enable_x64 in JAX)"
+        )
 
 
 class LineTest:

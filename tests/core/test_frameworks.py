@@ -53,7 +53,14 @@ def framework(request):
     tolerance = 1e-13 if is_double else 1e-5
     if request.param.startswith("jax"):
         with jax_in(is_double) as jnp:
-            yield Framework("JAX", jnp, mk.from_jax, jnp.asarray, tolerance)
+
+            def in_single(function):
+                return mk.from_jax(lambda *arrays: shortened(function(*arrays)))
+
+            def shortened(output):
+                return output.astype("complex64" if jnp.iscomplexobj(output) else "float32")
+
+            yield Framework("JAX", jnp, mk.from_jax if is_double else in_single, jnp.asarray, tolerance)
         return
     torch = pytest.importorskip("torch")
     dtype = torch.float64 if is_double else torch.float32
@@ -266,6 +273,51 @@ def test_a_jax_function_may_branch_and_may_read_data_that_changes_between_proble
             rates = np.full(2, rate)
             assert_allclose(PointFunction("f", wrapped, SQUARE)(POINTS), rate * POINTS)
         assert_allclose(pickle.loads(pickle.dumps(mk.from_jax(abs)))(-POINTS), POINTS)
+
+
+def test_a_jax_function_draws_the_same_numbers_from_its_key_as_it_does_for_its_user():
+    with jax_in(is_double=False) as jnp:
+        random = sys.modules["jax"].random
+
+        def waves(x):
+            return jnp.cos(x * random.normal(key, (4,)))
+
+        wrapped = mk.from_jax(waves)
+        for key in (random.key(0), random.key(1), random.PRNGKey(2)):  # noqa: B007
+            assert_allclose(PointFunction("f", wrapped, UNIT)(POINTS[:, :1]), waves(POINTS[:, :1]), atol=1e-6)
+
+
+def test_a_jax_function_that_refuses_doubles_gets_singles():
+    with jax_in(is_double=False) as jnp:
+        ones = jnp.ones(2)
+        wrapped = mk.from_jax(lambda x: sys.modules["jax"].lax.add(x, ones[None]))
+        assert_allclose(wrapped(POINTS), POINTS + 1, rtol=1e-6)
+
+
+JULIAN_DATES = 2_460_000 + np.linspace(0, 12, 60)
+NIGHTS = mk.manifold("box", JULIAN_DATES[0], JULIAN_DATES[-1])
+
+
+def test_jax_keeps_the_digits_of_julian_dates():
+    def flare(xp, x):
+        return xp.exp(-((x - JULIAN_DATES) ** 2))
+
+    with jax_in(is_double=False) as jnp:
+        features = mk.from_jax(functools.partial(flare, jnp))
+        objective = mk.objective("blasso", y=flare(np, 2_460_005.37), features=features)
+        result = mk.solve(mk.Problem(objective, NIGHTS, mk.TV(0.01)), seed=0)
+    assert_allclose(result.positions, [[2_460_005.37]], rtol=0, atol=1e-5)
+
+
+def test_a_function_that_rounds_julian_dates_is_refused():
+    torch = pytest.importorskip("torch")
+    dates = torch.tensor(JULIAN_DATES).float()
+    with pytest.raises(ValueError, match=r"float32.*multiple of 0\.25; subtract an offset"):
+        PointFunction("f", mk.from_torch(lambda x: torch.exp(-((x.float() - dates) ** 2))), NIGHTS)
+    exact = torch.tensor(JULIAN_DATES)
+    assert PointFunction(
+        "f", mk.from_torch(lambda x: torch.exp(-((x - exact) ** 2)).float()), NIGHTS
+    ).is_traced
 
 
 def test_importing_mfldkit_imports_neither_framework():

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,6 +27,9 @@ _SMALL_OUTPUTS = 20_000
 
 _NOT_COMPILABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
+# It sets the precision for one thread, inside a `with` block. JAX 0.8 moved it.
+_enable_x64 = (vars(jax.experimental) | vars(jax))["enable_x64"]
+
 
 class _Form(NamedTuple):
     """The part of a call that is fixed in compiled code."""
@@ -37,7 +41,7 @@ class _Form(NamedTuple):
 class _Program:
     """The function and its derivatives, each of which is compiled when it is first used."""
 
-    def __init__(self, function: Callable[..., Any], is_compiled: bool) -> None:
+    def __init__(self, function: Callable[..., Any], is_compiled: bool, is_double: bool) -> None:
         def real(form: _Form, arrays: list[Tensor], varied: list[Tensor]) -> tuple[Tensor, tuple[()] | None]:
             tensors = [jnp.asarray(array) for array in arrays]
             for position, tensor in zip(form.varied, varied, strict=True):
@@ -64,9 +68,16 @@ class _Program:
             return jax.vjp(gradients, [arrays[position] for position in form.varied])[1](tangents)[0]
 
         def compiled(step: Callable[..., Any], *static: int) -> Callable[..., Any]:
-            return jax.jit(step, static_argnums=static) if is_compiled else step
+            run = jax.jit(step, static_argnums=static) if is_compiled else step
+
+            def in_own_precision(*arguments: Any) -> Any:
+                with _enable_x64(is_double):
+                    return run(*arguments)
+
+            return in_own_precision
 
         self.is_compiled = is_compiled
+        self.dtype = np.float64 if is_double else np.float32
         self.real = compiled(real, 0)
         self.linearised = compiled(linearised, 0)
         self.pull = compiled(pull)
@@ -75,38 +86,55 @@ class _Program:
 
 
 class JaxBackend:
-    """Runs the function in the precision that JAX is set to."""
+    """Runs the function in double precision if that is the same function, and else as JAX is set to."""
 
     title = "JAX"
 
+    _is_double: bool
+    _program: _Program
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._program = _Program(function, is_compiled=True)
         self._digests: dict[object, bytes] = {}
         self._first_batches: dict[object, tuple[int, int]] = {}
 
     def evaluate(self, call: Call) -> "_JaxEvaluation":
+        if not hasattr(self, "_program"):
+            self._is_double = jax.config.read("jax_enable_x64") or self._takes_doubles(call)
+            self._program = _Program(self._function, is_compiled=True, is_double=self._is_double)
         if self._program.is_compiled:
             try:
                 if context.trial.get() is not None:
                     self._forget_stale_code(call)
                 return self._padded_evaluation(call)
             except _NOT_COMPILABLE:
-                self._program = _Program(self._function, is_compiled=False)
+                self._program = _Program(self._function, is_compiled=False, is_double=self._is_double)
         return self._padded_evaluation(call)
+
+    def _takes_doubles(self, call: Call) -> bool:
+        """Single precision would round the function's data too, and a Julian date to a quarter of a day."""
+        try:
+            program = self._traced(call, is_double=True)
+        except (TypeError, ValueError, IndexError):  # an error that has another cause comes again
+            return False
+        return "random_bits" not in str(program)  # a key gives other numbers in another precision
+
+    def _traced(self, call: Call, is_double: bool) -> Any:
+        trace = jax.make_jaxpr(lambda *tensors: call_with_names(self._function, list(tensors), call.names))
+        with _enable_x64(is_double):
+            return trace(*call.arrays)
 
     def _forget_stale_code(self, call: Call) -> None:
         """Compiled code holds the data that the function read then, which may have changed since."""
-        trace = jax.make_jaxpr(lambda *tensors: call_with_names(self._function, list(tensors), call.names))
-        program = trace(*call.arrays)
+        program = self._traced(call, self._is_double)
         digest = hashlib.sha256(str(program).encode())
         for constant in program.consts:
-            digest.update(np.asarray(constant).tobytes())
+            digest.update(_bytes_of(constant))
         shapes = (call.names, *(array.shape for array in call.arrays))
         if self._digests.get(shapes) != digest.digest():
             # With no digest to compare, code that was compiled outside any trial cannot be trusted either.
             if shapes in self._digests or not self._digests:
-                self._program = _Program(self._function, is_compiled=True)
+                self._program = _Program(self._function, is_compiled=True, is_double=self._is_double)
                 self._digests.clear()
             self._digests[shapes] = digest.digest()
 
@@ -168,7 +196,7 @@ class _JaxEvaluation:
         self.has_a_row_for_each_point = output.shape[:1] == (padding.length,)
         self.is_complex = complex_mark is not None
         self.values = _array(output, is_padded=self.has_a_row_for_each_point, count=padding.n_rows)
-        self.rounding = max(float(jnp.finfo(each).eps) for each in (output.dtype, _float_type())) / 2
+        self.rounding = max(float(jnp.finfo(each).eps) for each in (output.dtype, program.dtype)) / 2
 
     def pull(self, cotangent: Array) -> list[Array]:
         return self._gradients(self._program.pull(self._pullback, self._cotangent(cotangent)))
@@ -194,7 +222,7 @@ class _JaxEvaluation:
         padded = [
             padding.padded(each, 0.0) if position in padding.positions else each for position, each in pairs
         ]
-        return [tangent.astype(_float_type()) for tangent in padded]
+        return [tangent.astype(self._program.dtype) for tangent in padded]
 
     def _gradients(self, tensors: list[Tensor]) -> list[Array]:
         padding = self._padding
@@ -205,8 +233,10 @@ class _JaxEvaluation:
         ]
 
 
-def _float_type() -> Any:
-    return jax.dtypes.canonicalize_dtype(np.float64)
+def _bytes_of(constant: Tensor) -> bytes:
+    if jnp.issubdtype(jax.dtypes.result_type(constant), jax.dtypes.prng_key):
+        constant = jax.random.key_data(constant)
+    return np.asarray(constant).tobytes()
 
 
 def _array(tensor: Tensor, *, is_padded: bool, count: int | None) -> Array:

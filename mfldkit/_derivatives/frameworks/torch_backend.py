@@ -6,8 +6,8 @@ comes from the graph of one forward pass.
 Source: PyTorch's documentation of `torch.autograd.grad`, and of `torch.autograd.functional.jvp` for J v.
 """
 
-import copy
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,10 +16,11 @@ import numpy as np
 import torch
 
 from mfldkit._derivatives.frameworks.backend import Call, Tensor, call_with_names
-from mfldkit._support.checks import Array
+from mfldkit._derivatives.frameworks.torch_networks import Networks
+from mfldkit._support.checks import Array, on_host
 
-# The standard layers that are random, or mix the rows of a batch, in training mode.
-_TRAINING_LAYERS = ("Dropout", "BatchNorm", "RReLU")
+# How PyTorch's errors speak of a float64 tensor that meets a float32 one, or a device without float64.
+_REFUSES_DOUBLE = re.compile("double|float64|dtype", re.IGNORECASE)
 
 
 class TorchBackend:
@@ -29,14 +30,18 @@ class TorchBackend:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self._networks = Networks(function)
         self._dtype = torch.float64
 
     def evaluate(self, call: Call) -> "_TorchEvaluation":
+        # Copies of buffers that are made in inference mode could not enter a graph.
+        with _recording(bool(call.varied)), self._networks.borrowed():
+            return self._evaluation(call)
+
+    def _evaluation(self, call: Call) -> "_TorchEvaluation":
         function = self._function
         owner = getattr(function, "__self__", function)
         if isinstance(owner, torch.nn.Module):
-            if owner is function and _needs_evaluation_mode(owner):
-                function = _in_evaluation_mode(owner)
             for tensor in itertools.chain(owner.parameters(), owner.buffers()):
                 if tensor.is_floating_point():
                     return _TorchEvaluation(function, call, tensor.dtype, tensor.device)
@@ -44,50 +49,34 @@ class TorchBackend:
         device = torch.get_default_device()
         try:
             return _TorchEvaluation(function, call, self._dtype, device)
-        except RuntimeError as error:
-            # A product with a float32 tensor of the function's own refuses a float64 one.
-            if self._dtype == torch.float32 or "double" not in str(error).lower():
+        except (RuntimeError, TypeError, ValueError) as error:
+            if self._dtype == torch.float32 or not _REFUSES_DOUBLE.search(str(error)):
                 raise
         evaluation = _TorchEvaluation(function, call, torch.float32, device)
         self._dtype = torch.float32
         return evaluation
 
 
-def _needs_evaluation_mode(module: Any) -> bool:
-    kinds = [type(layer).__name__ for layer in module.modules() if layer.training]
-    return any(word in kind for kind in kinds for word in _TRAINING_LAYERS)
-
-
-def _in_evaluation_mode(module: Any) -> Any:
-    """A twin of `module` in evaluation mode, which shares its tensors."""
-    twin = copy.copy(module)
-    twin.training = False
-    twin._modules = {
-        name: None if child is None else _in_evaluation_mode(child) for name, child in module._modules.items()
-    }
-    return twin
-
-
 @contextmanager
 def _recording(is_on: bool) -> Iterator[None]:
-    """Record a graph or not, whatever mode the caller is in."""
-    with torch.inference_mode(False), torch.set_grad_enabled(is_on):
+    """Record a graph or not, whatever mode the caller is in, and without the caller's `torch.autocast`."""
+    # The public switch for autocast serves one kind of device, but a function may use any.
+    with torch.inference_mode(False), torch.set_grad_enabled(is_on), torch._C._DisableAutocast():
         yield
 
 
 class _TorchEvaluation:
     def __init__(self, function: Callable[..., Any], call: Call, dtype: Any, device: Any) -> None:
-        with _recording(bool(call.varied)):
-            tensors = [_tensor(array, dtype, device) for array in call.arrays]
-            self._inputs = [tensors[position].requires_grad_() for position in call.varied]
-            for position in call.varied:  # so that the function may edit its argument
-                tensors[position] = tensors[position].clone()
-            output = call_with_names(function, tensors, call.names)
-            if not isinstance(output, torch.Tensor):
-                raise TypeError(f"a function in from_torch must return a tensor, got {type(output).__name__}")
-            self.is_complex: bool = output.is_complex()
-            if self.is_complex:
-                output = torch.view_as_real(output.resolve_conj())
+        tensors = [_tensor(array, dtype, device) for array in call.arrays]
+        self._inputs = [tensors[position].requires_grad_() for position in call.varied]
+        for position in call.varied:  # so that the function may edit its argument
+            tensors[position] = tensors[position].clone()
+        output = call_with_names(function, tensors, call.names)
+        if not isinstance(output, torch.Tensor):
+            raise TypeError(f"a function in from_torch must return a tensor, got {type(output).__name__}")
+        self.is_complex: bool = output.is_complex()
+        if self.is_complex:
+            output = torch.view_as_real(output.resolve_conj())
         self._output = output
         self.values = _array(output)
         dtypes = [dtype, output.dtype] if output.is_floating_point() else [dtype]
@@ -134,10 +123,11 @@ def _gradients(
 def _tensor(array: Array, dtype: Any, device: Any) -> Tensor:
     """A copy of `array`, with its real or complex numbers in the precision of `dtype`."""
     tensor = torch.from_numpy(np.array(array, order="C"))
+    # It is converted before it moves, since Apple's GPU has no float64.
     if tensor.is_complex():
-        return tensor.to(device, torch.promote_types(dtype, torch.complex64))
-    if tensor.is_floating_point():
-        return tensor.to(device, dtype)
+        tensor = tensor.to(torch.promote_types(dtype, torch.complex64))
+    elif tensor.is_floating_point():
+        tensor = tensor.to(dtype)
     return tensor.to(device)
 
 
@@ -146,4 +136,4 @@ def _like(tensor: Tensor, array: Array) -> Tensor:
 
 
 def _array(tensor: Tensor) -> Array:
-    return tensor.detach().to("cpu", torch.float64, copy=True).resolve_neg().numpy()
+    return np.array(on_host(tensor), dtype=float)

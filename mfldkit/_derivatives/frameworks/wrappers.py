@@ -13,9 +13,8 @@ def from_torch(function_or_module: Callable[..., Any]) -> Callable[..., Any]:
 
     The result maps NumPy arrays to a NumPy array, and may be called inside `autograd.numpy` code.
 
-    A module gets tensors with the dtype and device of its parameters, and is left unchanged. Its dropout
-    and batch normalisation act as in evaluation mode. A function gets float64 tensors, or float32 ones if
-    it refuses those.
+    A module gets tensors with the dtype and device of its parameters. A function gets float64 tensors, or
+    float32 ones if it refuses those. Every network in use runs in evaluation mode, and is left unchanged.
 
     Args:
         function_or_module: From one or more tensors to one tensor, which may be complex.
@@ -31,7 +30,8 @@ def from_jax(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The result maps NumPy arrays to a NumPy array, and may be called inside `autograd.numpy` code.
 
-    The function is compiled if it can be. It runs in single precision unless `jax_enable_x64` is set.
+    The function is compiled if it can be, and then runs in double precision. It keeps the precision that
+    JAX is set to if it refuses doubles, or draws random numbers, which would be others in double precision.
 
     Args:
         function: From one or more arrays to one array, which may be complex.
