@@ -7,6 +7,7 @@
 - To check a user's function and differentiate it: `PointFunction`.
 - To check arguments: `real_array`, `real_number`, `positive_number`, `whole_number`, `sample_weights` and
   `require_memory`. To read a tensor that may be complex or hold labels: `on_host`.
+- To recognise the arrays of PyTorch and Dask without importing them: `is_tensor` and `is_dask`.
 - To keep a deadline: `is_out_of_time`. To share a pass over data among the cores: `in_parallel`.
 - To silence warnings, safely among threads: `ignoring_warnings`.
 - To work on stacks of points: `Array`, `row_dot`, `row_scale`, `row_norms` and `unit_rows`.
@@ -23,6 +24,8 @@ from mfldkit._interfaces.variation import Follower, Pullback, Variation
 from mfldkit._linalg.matrices import Matrix
 from mfldkit._support.checks import (
     Array,
+    is_dask,
+    is_tensor,
     on_host,
     positive_number,
     real_array,
@@ -54,7 +57,9 @@ __all__ = [
     "Variation",
     "ignoring_warnings",
     "in_parallel",
+    "is_dask",
     "is_out_of_time",
+    "is_tensor",
     "on_host",
     "positive_number",
     "real_array",

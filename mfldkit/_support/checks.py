@@ -41,14 +41,25 @@ def real_array(name: str, value: Any, *, ndim: int | tuple[int, ...] | None = No
     return array
 
 
+# PyTorch and Dask are optional and slow to import, so their arrays are recognised by a method.
+def is_tensor(value: Any) -> bool:
+    """Return whether `value` is a PyTorch tensor."""
+    return hasattr(type(value), "detach")
+
+
+def is_dask(value: Any) -> bool:
+    """Return whether `value` has yet to be computed by Dask. An xarray has the method whatever it holds."""
+    return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
+
+
 def on_host(value: Any) -> Any:
     """Return a PyTorch tensor as a NumPy array, which may share its memory, and anything else as it is.
 
     The tensor may be on any device and in a graph. Floats become doubles, since NumPy lacks some short ones.
     """
-    if not hasattr(type(value), "detach"):
+    if not is_tensor(value):
         return value
-    tensor = value.detach().cpu()
+    tensor = value.detach().cpu()  # before it is converted, since Apple's GPU has no float64
     if tensor.is_complex():
         tensor = tensor.cdouble()
     elif tensor.is_floating_point():
@@ -90,7 +101,7 @@ def _float_array(name: str, value: Any) -> Array:
 
 def _without_masks(name: str, value: Any) -> Any:
     """`value` with its Dask arrays computed, after refusing masked entries, which NumPy would unmask."""
-    if hasattr(value, "__dask_graph__"):
+    if is_dask(value):
         if isinstance(getattr(value, "size", None), int):
             require_memory(name, _FLOAT_BYTES * value.size)
         value = value.compute()

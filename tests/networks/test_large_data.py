@@ -64,3 +64,21 @@ def test_certifying_a_large_cloud_takes_little_memory():
     tracemalloc.stop()
     assert peak < 2e8
     assert_allclose(score.lower_bound, mk.certify(problem, [], []).lower_bound, rtol=1e-9)
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("name", ["least_squares", "classification"])
+def test_an_xarray_gives_what_its_array_gives(name, is_chunked, regression):
+    xarray = pytest.importorskip("xarray")
+    X, y = regression(40, 3)
+
+    def labelled(array):
+        return xarray.DataArray(array).chunk(20) if is_chunked else xarray.DataArray(array)
+
+    def value(convert):
+        objective = mk.objective(
+            name, X=convert(X), y=convert(1.0 * (y > 0)), sample_weight=convert(1 + y**2)
+        )
+        return objective.bind(mk.manifold("sphere", 3)).value(np.eye(3), np.ones(3))
+
+    assert value(labelled) == pytest.approx(value(np.asarray), rel=1e-12)

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mfldkit.interfaces import is_dask
+
 Namespace: TypeAlias = ModuleType
 """A module with the functions of the array API standard. It is always called `xp`."""
 
@@ -30,16 +32,12 @@ def namespace(array: DeviceArray) -> Namespace:
     return array_namespace(array)
 
 
+def unlabelled(array: UserData) -> UserData:
+    """The Dask array inside an xarray that holds one, and anything else as it is."""
+    return array.data if is_dask(array) and hasattr(type(array), "dims") else array
+
+
 def without_autocast(tensor: DeviceArray) -> AbstractContextManager[object]:
     """Suspend a caller's `torch.autocast`, which would multiply matrices with three digits of precision."""
     torch = sys.modules["torch"]  # whoever made the tensor has imported it
     return torch.autocast(tensor.device.type, enabled=False)
-
-
-# Dask and PyTorch are optional and slow to import, so their arrays are recognised by an attribute.
-def is_dask(array: object) -> bool:
-    return hasattr(array, "__dask_graph__")
-
-
-def is_tensor(array: object) -> bool:
-    return hasattr(array, "detach")

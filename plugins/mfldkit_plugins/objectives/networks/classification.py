@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, on_host, require_memory
+from mfldkit.interfaces import Array, is_dask, on_host, require_memory
 from mfldkit_plugins.objectives.networks.activations import Elementwise, checked_activation
-from mfldkit_plugins.objectives.networks.arrays import DeviceArray, Namespace, UserData, is_dask
+from mfldkit_plugins.objectives.networks.arrays import DeviceArray, Namespace, UserData, unlabelled
 from mfldkit_plugins.objectives.networks.losses import Logistic, Softmax
 from mfldkit_plugins.objectives.networks.network import Network
 from mfldkit_plugins.objectives.networks.rows import Block
@@ -59,6 +59,7 @@ class Classification(Network):
 
 def _encoded(y: UserData) -> tuple[Array, UserData]:
     """The sorted labels, and each sample's index among them, which is a Dask array if y is one."""
+    y = unlabelled(y)
     if np.ma.is_masked(y):
         raise ValueError("y has missing labels (masked entries)")
     labels: UserData = y if is_dask(y) else np.asarray(on_host(y))

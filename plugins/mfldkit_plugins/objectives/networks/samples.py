@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mfldkit.interfaces import real_array, sample_weights
+from mfldkit.interfaces import is_dask, is_tensor, real_array, sample_weights
 from mfldkit_plugins.objectives.networks.arrays import (
     DeviceArray,
     Namespace,
     UserData,
-    is_dask,
-    is_tensor,
     namespace,
+    unlabelled,
 )
 from mfldkit_plugins.objectives.networks.rows import Block, LocalRows, Rows
 
@@ -40,6 +39,8 @@ class Samples:
 
 def checked_samples(X: UserData, y: UserData, sample_weight: UserData) -> Samples:
     """X decides where the samples live; y and the weights follow it there."""
+    if is_tensor(X) and X.device.type == "mps":  # Apple's GPU has no float64
+        X = X.cpu()
     inputs = _matrix("X", X, like=X)
     targets = _matrix("y", y, like=X)
     count, n_inputs = inputs.shape
@@ -69,6 +70,7 @@ def checked_samples(X: UserData, y: UserData, sample_weight: UserData) -> Sample
 
 def _matrix(name: str, array: UserData, like: UserData) -> DeviceArray:
     """`array` with two dimensions, where `like` lives."""
+    array = unlabelled(array)
     if is_dask(array) and not (hasattr(array, "chunks") and all(map(math.isfinite, array.shape))):
         raise ValueError(
             f"{name} must be a Dask array of known shape; see compute_chunk_sizes and to_dask_array"
