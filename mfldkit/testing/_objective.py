@@ -13,6 +13,7 @@ from mfldkit._model.problem import Problem
 from mfldkit._runs.facade import Finisher
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_dot, row_scale
+from mfldkit.testing._approximations import check_approximations
 from mfldkit.testing._asserts import frozen, largest, require, require_close, require_gradient, require_shape
 from mfldkit.testing._optima import check_optima, check_original_bounds
 from mfldkit.testing._peaks import check_search
@@ -67,8 +68,8 @@ def check_objective(
 
     restriction = bound.restrict(points)
     require(math.isfinite(restriction.value(weights)), f"value is not finite at {n_atoms} random atoms")
-    approximations = _approximations(bound)
-    if approximations:  # G has kinks, so the solver takes second derivatives only of these
+    stand_ins = _stand_ins(bound)
+    if stand_ins:  # G has kinks, so the solver takes second derivatives only of these
         _check_first_order(bound, restriction, weights, others - weights, rng)
     else:
         _check_derivatives(bound, restriction, weights, others, rng)
@@ -76,10 +77,11 @@ def check_objective(
     check_search(bound, restriction, weights, rng)
     _check_remainder(bound, restriction, weights)
     _check_sketch(bound, restriction, weights)
-    if approximations:
-        check_original_bounds(bound, approximations, points, weights)
+    check_approximations(bound, restriction, weights, others - weights, rng)
+    if stand_ins:
+        check_original_bounds(bound, stand_ins, points, weights)
         # The later ones are too close to a kink to be differenced.
-        smoothest = approximations[0]
+        smoothest = stand_ins[0]
         try:
             _check_derivatives(smoothest, smoothest.restrict(points), weights, others, rng)
             check_search(smoothest, smoothest.restrict(points), weights, rng)
@@ -97,6 +99,10 @@ def _check_derivatives(
         _check_first_order(objective, restriction, weights, _OTHER_MASS * others - weights, rng)
         _check_ridge(restriction, weights)
     _check_weight_hessian(restriction, weights, others - weights)
+    if objective.is_quadratic:
+        halfway = restriction.gradient((weights + others) / 2)
+        mean = (restriction.gradient(weights) + restriction.gradient(others)) / 2
+        require_close("with is_quadratic, G' must be linear in the weights", halfway, mean, _SOLVED)
     if objective.is_smooth:
         _check_position_hessians(objective, restriction, weights, others - weights, rng)
 
@@ -245,7 +251,7 @@ def _check_sketch(objective: Objective, restriction: Restriction, weights: Array
     require(np.vdot(total, gradient) >= 0, "a sketch's gradient must point the same way as G's on average")
 
 
-def _approximations(objective: Objective) -> list[Objective]:
+def _stand_ins(objective: Objective) -> list[Objective]:
     """Every level of `stand_in`."""
     levels: list[Objective] = []
     while (approximation := objective.stand_in(len(levels))) is not None:

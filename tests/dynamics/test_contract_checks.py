@@ -412,3 +412,73 @@ def test_the_matrix_names_an_example_that_does_not_suit(manifold, features, word
             case.check()
     finally:
         mk.unregister(plugin)
+
+
+class Regression(mk.FeatureObjective):
+    """Its approximations are the fits to the targets `cheaper`."""
+
+    def __init__(self, targets, cheaper=()):
+        self.targets, self.cheaper = targets, cheaper
+
+    def features(self, points):
+        return anp.cos(points * np.arange(40))
+
+    def loss(self, prediction):
+        return anp.mean((prediction - self.targets) ** 2)
+
+    def approximations(self):
+        return [each.bind(self.manifold) for each in self.cheaper]
+
+
+def with_restriction_member(name, member):
+    class Altered(Regression):
+        def restrict(self, points):
+            restriction = super().restrict(points)
+            setattr(restriction, name, member(getattr(restriction, name)))
+            return restriction
+
+    return Altered(1.0)
+
+
+@pytest.mark.parametrize(
+    ("cheaper", "message"),
+    [
+        ([Regression(1.01)], "last of the approximations must equal G"),
+        ([Regression(1.0), Regression(1.1)], "last of the approximations must equal G"),
+        ([40 * Regression(1.0), Regression(1.0)], r"approximations\(\)\[0\] must be near G"),
+        ([with_restriction_member("gradient", lambda own: lambda w: 2 * own(w))], "must be its derivative"),
+        (
+            [with_restriction_member("value_and_slopes", lambda own: lambda w, c: own(w, -c))],
+            "value_and_slopes must agree with pullback",
+        ),
+        (
+            [with_restriction_member("preconditioner", lambda own: lambda w, s: own(w, -s))],
+            "preconditioner must be positive definite",
+        ),
+    ],
+)
+def test_wrong_approximations_are_caught(cheaper, message):
+    with pytest.raises(AssertionError, match=message):
+        testing.check_objective(Regression(1.0, cheaper), Box(0, 1))
+
+
+def test_sound_approximations_pass(regression):
+    testing.check_objective(Regression(1.0, [Regression(1.1), Regression(1.0)]), Box(0, 1))
+    X, y = regression(3000, 3)
+    objective = mk.objective("least_squares", X=X, y=y, activation="tanh")
+    assert objective.bind(Sphere(3)).approximations()
+    testing.check_objective(objective, Sphere(3), n_atoms=8)
+
+
+def test_a_false_is_quadratic_is_caught():
+    class Quartic(mk.Objective):
+        is_quadratic = True
+
+        def value(self, points, weights):
+            return (weights @ points[:, 0]) ** 4
+
+        def first_variation(self, points, weights, at):
+            return 4 * (weights @ points[:, 0]) ** 3 * at[:, 0]
+
+    with pytest.raises(AssertionError, match="is_quadratic"):
+        testing.check_objective(Quartic(), Box(0, 1))
