@@ -48,12 +48,12 @@ def loss_noise(loss: Callable[[Array], float], prediction: Array) -> float:
         if len(np.unique(values)) > _N_NODES / 2:
             # A loss near zero may be the difference of large terms, whose size shows in its slope.
             size = max(np.abs(values).max(), np.ptp(values) / (spacing * np.ptp(nodes)))
-            return _roughness(nodes, values) / float(size)
+            return roughness(nodes, values) / float(size)
     return 0.0
 
 
-def _roughness(nodes: Array, values: Array) -> float:
-    """The standard deviation of the noise in `values`."""
+def roughness(nodes: Array, values: Array) -> float:
+    """The standard deviation of the noise in `values` at `nodes`, both (T,). It is 0 if they only bend."""
     windows = sliding_window_view(nodes, _WINDOW)
     distances = windows[:, :, None] - windows[:, None, :] + np.eye(_WINDOW)
     weights = 1 / distances.prod(axis=2)

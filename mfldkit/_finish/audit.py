@@ -13,6 +13,7 @@ import numpy as np
 
 from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.kinds import Kind, Linearisation
+from mfldkit._finish.kinds.scale import terms_of
 from mfldkit._finish.score import Score
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
@@ -56,10 +57,18 @@ def _reasons(
     """Reasons in order, from causes to symptoms. Only the first is computed."""
     scale = max(kind.gap_scale(atoms, lower_bound), kind.objective.magnitude(atoms.value))
     slack = max(_ROUNDING * kind.objective.precision, _TOL_SHARE * tol) * scale
+
+    def is_evidence(excess: float) -> bool:
+        """A value near zero may be a difference of large terms, and then has their rounding."""
+        if not excess > slack:
+            return False
+        rounding = kind.objective.precision * terms_of(kind.objective, atoms).size
+        return not excess <= rounding < math.inf
+
     least = kind.objective.least_value
     if least is not None:
         loss = atoms.value - kind.cost(atoms.points, atoms.weights)
-        if loss < least - slack:
+        if is_evidence(least - loss):
             yield f"the objective fell to {loss:.6g}, below its least_value of {least:g}; correct that"
 
     if not is_out_of_time():
@@ -74,7 +83,7 @@ def _reasons(
     if may_be_beaten and not is_out_of_time():
         yield from _not_level(kind, atoms, min(lower_bound, atoms.value) - slack)
 
-    if lower_bound > atoms.value + slack:
+    if is_evidence(lower_bound - atoms.value):
         yield (
             f"the lower bound {lower_bound:.9g} is above the value {atoms.value:.9g}: the objective's "
             f"dual or lower_bound is wrong, or else {_NOT_CONVEX}"
@@ -104,6 +113,10 @@ def _batch_dependence(kind: Kind, linear: Linearisation, others: Array, toleranc
     sizes = row_norms(atoms.weights)
     difference = float(sizes @ row_norms(in_company[len(others) :] - alone))
     rounding = _ROUNDING * kind.objective.precision * float(sizes.sum() * np.abs(in_company).max())
+    if (
+        difference > tolerance + rounding
+    ):  # at an exact fit G' is zero everywhere, and shows no size of its own
+        rounding += kind.objective.precision * terms_of(kind.objective, atoms).second_order
     if difference > tolerance + rounding:
         share = difference / (float(sizes @ row_norms(alone)) or difference)
         yield (

@@ -42,6 +42,8 @@ def independent_atoms(kind: Kind, atoms: Atoms, also_kept: Array | None = None) 
     if also_kept is not None:
         columns = unit_rows((also_kept * sizes[:, None]).T[also_kept.any(axis=0)])
         gram += columns.T @ columns
+    if not (np.isfinite(gram).all() and (gram.diagonal() > 0).all()):  # differences across a kink of G
+        return atoms
     units = gram.diagonal() ** -0.5
     factor, pivots, rank, _ = lapack.dpstrf(rescaled(gram, units), tol=kind.rank_tolerance(count))
     if rank == count:

@@ -143,7 +143,9 @@ class Objective:
         if kind.value is Objective.value or kind.first_variation is Objective.first_variation:
             raise TypeError(f"{kind.__name__} must define value and first_variation, or restrict")
         points = self.manifold.sample(np.random.default_rng(0), _TRIAL_ATOMS)
-        weights = np.full((_TRIAL_ATOMS, *self.amplitude_shape), 1 / _TRIAL_ATOMS)
+        # Equal weights could be the optimum for a sample from the same seed, where G' is only rounding.
+        shares = np.arange(1, _TRIAL_ATOMS + 1)
+        weights = np.multiply.outer(shares / shares.sum(), np.ones(self.amplitude_shape))
         at_trial = functools.partial(self.first_variation, points, weights)
         return FeatureMap(PointFunction("first_variation", at_trial, self.manifold), self.manifold)
 
@@ -155,7 +157,10 @@ class Objective:
         return () if self._tried is None else (self._tried,)
 
     def value(self, points: Array, weights: Array) -> float:
-        """Return G(ν), for points (k, *point_shape) and weights (k, *amplitude_shape)."""
+        """Return G(ν), for points (k, *point_shape) and weights (k, *amplitude_shape).
+
+        The solver passes at least one atom, here and to `first_variation`, but weights may be zero.
+        """
         return self.restrict(points).value(self.to_channels(weights))
 
     def first_variation(self, points: Array, weights: Array, at: Array) -> Array:
@@ -271,17 +276,25 @@ class _PlainRestriction(Restriction):
         self._objective = objective
 
     def value(self, weights: Array) -> float:
-        return float(self._objective.value(self.points, self._objective.from_channels(weights)))
+        return float(self._objective.value(*self._measure(weights)))
 
     def variation(self, weights: Array) -> Variation:
         objective = self._objective
-        amplitudes = objective.from_channels(weights)
+        points, amplitudes = self._measure(weights)
 
         def first_variation(at: Array) -> Array:
-            return objective.first_variation(self.points, amplitudes, at)
+            return objective.first_variation(points, amplitudes, at)
 
         assert objective._tried is not None
         return _PlainVariation(objective._tried.function.like(first_variation))
+
+    def _measure(self, weights: Array) -> tuple[Array, Array]:
+        """The zero measure is one atom of no weight, since `reshape` and `max` refuse empty arrays."""
+        points = self.points
+        if not len(points):
+            points = self._objective.manifold.sample(np.random.default_rng(0), 1)
+            weights = np.zeros((1, self._objective.n_channels))
+        return points, self._objective.from_channels(weights)
 
 
 class _PlainVariation(Variation):

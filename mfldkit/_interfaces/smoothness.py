@@ -3,15 +3,20 @@
 The function is sampled along a few chords of the space. Where its differences are largest, the spacing is
 divided by 8 again and again, until they sink into rounding. Each zoom divides the largest second difference
 by 64 in the end if the function is smooth, however narrow it is. At a kink the factor is 8, and at a jump 1.
+
+Rounding does not fall either, but it is spread over the whole window, where an edge is in one place. So it is
+measured in the window itself: a function may be far noisier there than at random points, where it may vanish.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 
 from mfldkit._derivatives.functions import PointFunction
+from mfldkit._derivatives.loss_noise import roughness
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._support.checks import Array
 
@@ -73,24 +78,34 @@ def line_has_edge(line: Line, noise: float) -> bool:
 
 def _has_edge_near(line: Line, time: float, spacing: float, size: float, noise: float) -> bool:
     """Zoom in near `time`, and say whether the last bend above rounding still fell as an edge's does."""
-    noise = _NOISE_MARGIN * max(noise, _LEAST_NOISE)
+    noise = max(noise, _LEAST_NOISE)
     size = max(size, _UNDERFLOW)
-    last_bend = 0.0
-    is_edge = False
+    last_scatter = 0.0
+    bends, are_straight = [], []
     for _ in range(_MOST_ZOOMS):
         spacing /= _ZOOM
         times = time + spacing * _WINDOW
         points, values = line(times)
-        bend = float(np.abs(np.diff(values, 2)).max())
-        size = max(size, float(np.abs(values).max()))
-        if not bend > noise * size:
-            # Rounding hides this bend, but it may still prove that the fall was a smooth one's.
-            return is_edge and last_bend < _EDGE_FACTOR * max(bend, noise * size)
+        bends.append(float(np.abs(np.diff(values, 2)).max()))
         # The projection onto the space may have an edge of its own, which is not the function's.
-        is_edge = 0 < last_bend < _EDGE_FACTOR * bend and _is_straight(points, spacing)
-        last_bend = bend
+        are_straight.append(_is_straight(points, spacing))
+        size = max(size, float(np.abs(values).max()))
+        scatter = roughness(_WINDOW, values)
+        # Rounding is small, and outlasts a zoom. Many kinks, or fast waves, scatter the values too.
+        if last_scatter < _ZOOM * scatter and _NOISE_MARGIN * scatter < size:
+            noise = max(noise, min(scatter, last_scatter) / size)
+        last_scatter = scatter
+        least_bend = _NOISE_MARGIN * noise * size
+        if not bends[-1] > least_bend:
+            break
         time = times[np.abs(np.diff(values, 4)).argmax() + 2]
-    return is_edge
+
+    seen = list(itertools.takewhile(lambda bend: bend > least_bend, bends))
+    if len(seen) < 2 or not are_straight[len(seen) - 1]:
+        return False
+    # Rounding hides the next bend, but it may still prove that the fall was a smooth one's.
+    falls_smoothly = len(seen) < len(bends) and seen[-1] >= _EDGE_FACTOR * least_bend
+    return seen[-2] < _EDGE_FACTOR * seen[-1] and not falls_smoothly
 
 
 def _largest_sizes(table: Array) -> Array:

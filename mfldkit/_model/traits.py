@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mfldkit._interfaces.feature_map import FeatureMap
 from mfldkit._interfaces.objective import Objective
+from mfldkit._interfaces.sums import Sum
 
 # A few edges, or any number in a plane, can be located one by one. More are climbed by subgradients.
 _FEW_OUTPUTS = 10
@@ -16,13 +17,14 @@ _TOL_PER_NOISE = 100  # the bound adds up the noise of many outputs, and a searc
 
 
 def suit(objective: Objective, others: Sequence[FeatureMap] = ()) -> None:
-    """Adjust a bound `objective` to its feature maps and to `others`. A tol of its own choosing stays."""
+    """Adjust a bound `objective` to its feature maps and to `others`. What it has set itself stays."""
     maps = [*objective.feature_maps(), *others]
     tol = objective.default_tol
     # Through the dictionary, so that a frozen dataclass can be an objective too.
     settings = vars(objective)
     if objective.is_smooth and objective.manifold.dim > _FEW_DIMENSIONS:
-        large = [features for features in maps if features.function.size > _FEW_OUTPUTS]
+        doubtful = [*_maps_of_unknown_smoothness(objective), *others]
+        large = [features for features in doubtful if features.function.size > _FEW_OUTPUTS]
         if any(features.has_edges for features in large):
             settings["is_smooth"] = False
             tol = _KINKED_TOL
@@ -33,3 +35,11 @@ def suit(objective: Objective, others: Sequence[FeatureMap] = ()) -> None:
         tol = max(tol, _TOL_PER_NOISE * noise)
     if objective.default_tol == Objective.default_tol:
         settings["default_tol"] = tol
+
+
+def _maps_of_unknown_smoothness(objective: Objective) -> Sequence[FeatureMap]:
+    """The feature maps of those terms that do not set `is_smooth`, in their class or on themselves."""
+    if isinstance(objective, Sum):
+        return [features for _, part in objective.terms for features in _maps_of_unknown_smoothness(part)]
+    owners = [objective, *(kind for kind in type(objective).__mro__ if kind is not Objective)]
+    return () if any("is_smooth" in vars(owner) for owner in owners) else objective.feature_maps()

@@ -1,6 +1,7 @@
 """The finish as the top layer sees it: fields, plots and contract checks use no other part of it."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -42,6 +43,10 @@ class Finisher:
     def cost(self, points: Array, weights: Array) -> float:
         """The penalty and any confinement: the value less G."""
         return self._kind.cost(points, weights)
+
+    def scale(self, atoms: Atoms) -> float:
+        """The size of the value, or that of its rounding if it is about zero."""
+        return self._kind.gap_scale(atoms, math.inf)
 
     def slide(
         self,

@@ -248,5 +248,7 @@ def _check_measure(problem: Problem, measure: Simulation | Result) -> None:
     weights = problem.objective.to_channels(measure.weights)
     if problem.penalty is None:
         require(weights.min() >= 0 and abs(weights.sum() - 1) < _ROUNDING, "weights must be probabilities")
-    value = Finisher(problem).atoms(points, weights).value
-    require_close("value must be that of the returned atoms", measure.value, value, _VALUE_TOLERANCE)
+    finisher = Finisher(problem)
+    atoms = finisher.atoms(points, weights)
+    promise = "value must be that of the returned atoms"
+    require_close(promise, measure.value, atoms.value, _VALUE_TOLERANCE, size=finisher.scale(atoms))

@@ -5,6 +5,8 @@ is within any share of it. So the scale has a floor, which lies a fixed number o
 in the value *at this measure*. It is never taken from other measures, whose values may be 1e19 times larger.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from mfldkit._finish.atoms import Atoms
@@ -16,23 +18,51 @@ from mfldkit._support.rows import row_norms, row_scale, unit_rows
 _TANGENT_FLOOR = 1e-6  # a bound from G' to 1e-13 of the terms, since G' has their rounding;
 _EXACT_FIT_FLOOR = 1e-16  # a residual of 3e-12 of the prediction, where the bound is `least_value` itself.
 _NUDGE = 1e-4  # of a long move: a linear G has no terms that cancel, so its rise over this is its scale
+_ROUNDING_SAMPLES = 8
+
+
+class Terms(NamedTuple):
+    """How large the terms are that may cancel in G."""
+
+    first_order: float
+    second_order: float
+    """For least squares, the square of Σ |weight| |features|: the prediction without cancellation."""
+    rounded: float
+    """What would explain G's scatter as the weights' last digits change. Near an exact fit it is tiny for
+    a sum of squared residuals, but not for the same square expanded, as in a kernel discrepancy."""
+
+    @property
+    def size(self) -> float:
+        return max(self.first_order + self.second_order, self.rounded)
 
 
 def least_scale(objective: Objective, manifold: Manifold, atoms: Atoms, lower_bound: float) -> float:
     """The floor under the scale of `atoms`' gap."""
     if not len(atoms.points):
         return 0.0
+    terms = terms_of(objective, atoms)
+    if not terms.second_order > 0:
+        return _TANGENT_FLOOR * terms.first_order + _rise_when_nudged(objective, manifold, atoms)
+    if objective.least_value is not None and lower_bound <= objective.least_value:
+        return max(_EXACT_FIT_FLOOR * terms.second_order, _TANGENT_FLOOR * terms.rounded)
+    return _TANGENT_FLOOR * terms.size
+
+
+def terms_of(objective: Objective, atoms: Atoms) -> Terms:
+    """The sizes of the terms in G at `atoms`."""
+    if not len(atoms.points):
+        return Terms(0.0, 0.0, 0.0)
     restriction = objective.restrict(atoms.points)
     sizes = row_norms(atoms.weights)
     gram = restriction.gram(atoms.weights, np.arange(len(sizes)), unit_rows(atoms.weights))
-    # For least squares this is the square of Σ |weight| |features|: the prediction without cancellation.
-    second_order = float(np.square(sizes @ np.sqrt(np.abs(gram.diagonal()))))
-    first_order = float(sizes @ row_norms(restriction.gradient(atoms.weights)))
-    if not second_order > 0:
-        return _TANGENT_FLOOR * first_order + _rise_when_nudged(objective, manifold, atoms)
-    if objective.least_value is not None and lower_bound <= objective.least_value:
-        return _EXACT_FIT_FLOOR * second_order
-    return _TANGENT_FLOOR * (second_order + first_order)
+    factors = 1 + Objective.precision * np.arange(_ROUNDING_SAMPLES)
+    values = [restriction.value(factor * atoms.weights) for factor in factors]
+    scatter = np.abs(np.diff(values, 2)).max() if np.isfinite(values).all() else 0.0
+    return Terms(
+        first_order=float(sizes @ row_norms(restriction.gradient(atoms.weights))),
+        second_order=float(np.square(sizes @ np.sqrt(np.abs(gram.diagonal())))),
+        rounded=float(scatter / np.finfo(float).eps),
+    )
 
 
 def _rise_when_nudged(objective: Objective, manifold: Manifold, atoms: Atoms) -> float:
