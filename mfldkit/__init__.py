@@ -9,6 +9,8 @@ from mfldkit._support import moved as _moved  # noqa: F401
 # isort: split
 from mfldkit._derivatives.frameworks.wrappers import from_jax, from_torch
 from mfldkit._finish.constraints import InfeasibleError
+from mfldkit._inference.fits import SpikeFit
+from mfldkit._inference.outcome import ResidualWarning
 from mfldkit._interfaces.dynamics import Annealer, Reduction
 from mfldkit._interfaces.features import FeatureObjective
 from mfldkit._interfaces.manifold import Manifold
@@ -39,16 +41,9 @@ from mfldkit.hookspecs import hookimpl
 
 if _typing.TYPE_CHECKING:
     from mfldkit._fields.designs import Design, RunSheet, optimal_design
-    from mfldkit._fields.spikes import (
-        LineSpectrum,
-        ResidualWarning,
-        SpikeFit,
-        SpotFit,
-        StackFit,
-        deconvolve,
-        line_spectrum,
-        recover,
-    )
+    from mfldkit._fields.samples import recover
+    from mfldkit._fields.series import LineSpectrum, line_spectrum
+    from mfldkit._fields.spikes import SpotFit, StackFit, deconvolve
 
 __version__ = "0.1.0"
 
@@ -108,14 +103,12 @@ _FIELD_OF = {
     "Design": "designs",
     "RunSheet": "designs",
     "optimal_design": "designs",
-    "LineSpectrum": "spikes",
-    "ResidualWarning": "spikes",
-    "SpikeFit": "spikes",
+    "LineSpectrum": "series",
     "SpotFit": "spikes",
     "StackFit": "spikes",
     "deconvolve": "spikes",
-    "line_spectrum": "spikes",
-    "recover": "spikes",
+    "line_spectrum": "series",
+    "recover": "samples",
 }
 
 if not _typing.TYPE_CHECKING:  # a type checker would take every misspelt name for one of these

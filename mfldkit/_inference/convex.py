@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from mfldkit._inference.misfit import Misfit
+from mfldkit._inference.outcome import warn_caller
 from mfldkit._model.problem import Problem, with_strength
 from mfldkit._result import Result
 from mfldkit._runs.facade import Atoms, Finisher
@@ -38,6 +39,10 @@ _LARGEST_FALL = 30
 # An atom's typical norm is this quantile over random atoms. It passes over those that a border cuts short.
 _NORM_PROBES = 24
 _NORM_QUANTILE = 0.8
+_STALLED = (
+    "the penalised problem stalled with a gap of {:.2g}. One cause is features in single precision, which "
+    "JAX uses unless jax_enable_x64 is set"
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,10 @@ class ConvexProblem:
             strength = self._strength(atoms, misfit, Finisher(self.unpenalised).emptying_strength(rng))
             problem = with_strength(self.unpenalised, strength)
             result: Result = Finisher(problem).solve(atoms, _FINAL_GAP, rng)
+        shortfalls = list(result.failed_checks)
+        if not (result.converged or shortfalls):
+            shortfalls.append(_STALLED.format(result.gap))
+        warn_caller(shortfalls, ())
         return {"penalty": strength, "problem": problem, "result": result}
 
     def _atoms(self, positions: Array, amplitudes: Array) -> Atoms:

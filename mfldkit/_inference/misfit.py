@@ -43,6 +43,8 @@ class Misfit(NamedTuple):
     """A level below which its estimate may not fall."""
     rounding_variance: float = 0.0
     """Detail this fine is never taken for an atom."""
+    charge: float = 0.0
+    """In χ²: what the model's own choices of background, noise and shape must earn."""
 
     @property
     def variance(self) -> float:
@@ -78,6 +80,12 @@ class Misfit(NamedTuple):
         if self.freedom < 1:
             return 0 * statistic
         return self.freedom * np.log1p(statistic / self.freedom)
+
+    def advantage_of(self, other: "Misfit") -> float:
+        """The χ² by which `other` beats this fit of the same data, once both have paid their charges."""
+        fall = self.value - other.value
+        gain = other.ratio(fall) if fall > 0 else -self.ratio(-fall)
+        return float(gain + self.charge - other.charge)
 
     def rise_at(self, level: float) -> float:
         """The rise of the loss, once an atom has gone, at which that atom's `ratio` reaches `level`."""

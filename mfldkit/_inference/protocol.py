@@ -62,4 +62,4 @@ class Fit(Protocol):
         """Any evidence that adding atoms one by one has gone wrong, in a few words."""
 
     def restarted(self, positions: Array, amplitudes: Array) -> Self:
-        """The same data with these atoms in place of its own. They are in the convex problem's units."""
+        """The same data with these atoms in place of its own."""

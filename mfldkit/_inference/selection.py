@@ -22,6 +22,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from mfldkit._inference.arguments import SelectionRule
 from mfldkit._inference.protocol import Fit
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
@@ -54,10 +55,21 @@ class Selection(Generic[F]):
     on_round: Callable[[], object] = lambda: None
     """Shows progress."""
 
+    @classmethod
+    def of(
+        cls,
+        rule: SelectionRule,
+        level: float,
+        convex_solution: Callable[[F], tuple[Array, Array]],
+        on_round: Callable[[], object],
+    ) -> "Selection[F]":
+        """From the user's arguments."""
+        return cls(level, convex_solution, rule.count, rule.penalty is not None, on_round)
+
     def chosen(self, start: F) -> F:
         """The atoms that the rule calls for, exactly refitted. `start` need have none."""
         if self.has_penalty:
-            return self._finished(self._pruned(self._from_convex_problem(start).reweighted().refitted()))
+            return self.finished(self._pruned(self._from_convex_problem(start).reweighted().refitted()))
         fit = self._after_rivals(self.stepwise(start))
         doubt = None if is_out_of_time() else fit.doubt()
         if doubt is not None:
@@ -65,10 +77,10 @@ class Selection(Generic[F]):
             second_opinion = self._after_rivals(self.stepwise(self._from_convex_problem(fit)))
             if self._is_better(second_opinion, fit):
                 fit = second_opinion
-        return self._finished(fit)
+        return self.finished(fit)
 
     def stepwise(self, fit: F) -> F:
-        """Drop and add atoms until a round changes nothing."""
+        """Drop and add atoms until a round leaves as many, and they fit no better."""
         # The best `count` atoms are not always the first to be found, so some more are let in.
         most = _ANY_NUMBER if self.count is None else 2 * self.count + 1
         largest = len(fit)
@@ -77,17 +89,15 @@ class Selection(Generic[F]):
             self.on_round()
             refit = fit.reweighted().refitted()
             fit = self._grown(self._without_doubtful(refit), self.level, most)
-            if fit is refit:
+            if len(fit) == len(refit) and self.advantage(fit, refit) < _LEAST_ADVANTAGE:
                 break
             idle_rounds = 0 if len(fit) > largest else idle_rounds + 1
             largest = max(largest, len(fit))
         return fit
 
     def advantage(self, trial: F, current: F) -> float:
-        """The χ² by which `trial` beats `current`, when each atom costs one level."""
-        fall = current.misfit.value - trial.misfit.value
-        gain = trial.misfit.ratio(fall) if fall > 0 else -current.misfit.ratio(-fall)
-        return float(gain - self.level * (len(trial) - len(current)))
+        """The χ² by which `trial` beats `current`, when each atom costs one level, beside the charges."""
+        return current.misfit.advantage_of(trial.misfit) - self.level * (len(trial) - len(current))
 
     def _is_better(self, trial: F, current: F) -> bool:
         # A fit that the deadline has cut short may hold atoms that were never tested.
@@ -131,7 +141,7 @@ class Selection(Generic[F]):
             fit = fewer.reweighted().refitted()
         return fit
 
-    def _finished(self, fit: F) -> F:
+    def finished(self, fit: F) -> F:
         """The exact refit, with no unstable pair, and with the user's count."""
         if self.count is not None:
             fit = self._cut_to(fit, self.count)

@@ -15,6 +15,12 @@ from types import ModuleType
 
 # "module:name" moves one name. "module" moves all the others of that module, which keep their names.
 MOVED = {
+    "mfldkit._fields.spikes.arguments": "mfldkit._inference.arguments",
+    "mfldkit._fields.spikes.fits:LineSpectrum": "mfldkit._fields.series.spectrum:LineSpectrum",
+    "mfldkit._fields.spikes.fits:SpikeFit": "mfldkit._inference.fits:SpikeFit",
+    "mfldkit._fields.spikes.outcome": "mfldkit._inference.outcome",
+    "mfldkit._fields.spikes.series.times": "mfldkit._fields.series.times",
+    "mfldkit._fields.spikes.tables": "mfldkit._inference.tables",
     "mfldkit._fields.designs.pickling": "mfldkit._support.pickling",
     "mfldkit._fields.spikes.stored_problem:LostProblem": "mfldkit._support.pickling:Lost",
     "mfldkit._fields.spikes.stored_problem:StoredProblem": "copy:copy",  # it was called only on a LostProblem

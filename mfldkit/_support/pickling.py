@@ -32,6 +32,9 @@ class Lost:
             "cannot be loaded here. Define functions at the top level of a module that can be imported"
         )
 
+    def __call__(self) -> NoReturn:
+        raise ValueError(repr(self))
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):  # pickle, copy and notebooks probe for such names
             raise AttributeError(name)
@@ -82,6 +85,11 @@ def unpickled(by_name: bytes | None, by_value: bytes | None = None, python: str 
         with contextlib.suppress(Exception):  # an import can fail in any way
             return pickle.loads(content)
     return Lost("problem")
+
+
+def can_be_stored(part: object) -> bool:
+    """Whether `Stored` would keep the part."""
+    return _pickled(cloudpickle.dumps, part) is not None
 
 
 def _pickled(dumps: Callable[..., bytes], part: object) -> bytes | None:

@@ -1,4 +1,4 @@
-"""Warning filters that hold for one thread and leave nothing behind.
+"""Warnings that point at the user's own line, and filters that hold for one thread and leave nothing behind.
 
 `warnings.catch_warnings` swaps the process's whole list of filters, so threads that overlap restore each
 other's lists. Here a block adds one entry, which matches in its own thread alone, and takes it out again.
@@ -11,9 +11,21 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any, Literal
 
+_OWN_PACKAGES = ("mfldkit", "mfldkit_plugins")
 _NO_MESSAGE = re.compile("(?!)")
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the innermost line that is not this library's or its built-in plugins'."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def ignoring(category: type[Warning] = Warning, *, message: str = "") -> AbstractContextManager[None]:

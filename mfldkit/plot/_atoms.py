@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from mfldkit._fields.spikes import LineSpectrum, SpikeFit
+from mfldkit._fields.series import LineSpectrum
+from mfldkit._inference.fits import SpikeFit
 from mfldkit._support.checks import Array, real_array
 from mfldkit.plot._common import ACCENT, Plottable, areas, axes, flattened, heights, run_of, stems
 

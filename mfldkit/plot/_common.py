@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mfldkit._fields.designs import Design
-from mfldkit._fields.spikes import SpikeFit
+from mfldkit._inference.fits import SpikeFit
 from mfldkit._result import Result, Simulation
 from mfldkit._runs.equilibrium import Equilibrium
 from mfldkit._support.checks import Array

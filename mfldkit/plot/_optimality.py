@@ -5,7 +5,8 @@ import math
 from matplotlib.axes import Axes
 
 from mfldkit._fields.designs import Design
-from mfldkit._fields.spikes import LineSpectrum, SpikeFit
+from mfldkit._fields.series import LineSpectrum
+from mfldkit._inference.fits import SpikeFit
 from mfldkit._model.problem import Problem, checked_measure, checked_problem
 from mfldkit._runs.facade import Finisher
 from mfldkit._support.checks import Array

@@ -145,6 +145,7 @@ def test_a_result_that_single_precision_keeps_from_converging_is_reported():
     jnp = pytest.importorskip("jax.numpy")
     features = mk.from_jax(lambda points: jnp.exp(-(((T - points) / 3) ** 2)))
     y = [1, 0.6] @ bumps(np.array([[20.3], [24.1]])) + np.random.default_rng(0).normal(0, 1e-3, 60)
+    fit = mk.recover(y, features, mk.manifold("box", 0, 59))
     with pytest.warns(mk.ConvergenceWarning, match="stalled.*single precision"):
-        fit = mk.recover(y, features, mk.manifold("box", 0, 59))
-    assert not fit.result.converged and fit.positions.ravel() == pytest.approx([20.3, 24.1], abs=0.02)
+        assert not fit.result.converged
+    assert fit.positions.ravel() == pytest.approx([20.3, 24.1], abs=0.02)

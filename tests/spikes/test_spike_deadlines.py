@@ -12,6 +12,7 @@ import mfldkit as mk
 from mfldkit._fields.spikes import frames, report
 from mfldkit._fields.spikes.local import frame
 from mfldkit._fields.spikes.local.joint import JointSystem
+from mfldkit._inference.dense.refit import Tangent
 from mfldkit._runs.facade import Finisher
 from mfldkit._support import deadline, progress
 
@@ -50,6 +51,10 @@ def test_no_refit_starts_after_the_deadline_wherever_it_falls(name, ticks, monke
         return slide(*arguments, **options)
 
     monkeypatch.setattr(Finisher, "slide", watched)
+    moved = Tangent.moved
+    monkeypatch.setattr(
+        Tangent, "moved", lambda *given: late.append(deadline.seconds_left() < -1) or moved(*given)
+    )
     step = JointSystem.step
     monkeypatch.setattr(
         JointSystem, "step", lambda *given: late.append(deadline.seconds_left() < -1) or step(*given)
@@ -99,8 +104,9 @@ def test_failed_checks_of_the_solver_are_passed_on(monkeypatch):
         return result
 
     monkeypatch.setattr(Finisher, "solve", doubtful)
+    fit = FITS["lines"]()
     with pytest.warns(mk.ConvergenceWarning, match="too narrow"):
-        FITS["lines"]()
+        assert fit.result.failed_checks
 
 
 @pytest.mark.parametrize("shown", [True, False])
@@ -108,12 +114,12 @@ def test_progress_counts_refits_and_frames(shown, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_is_watched", lambda stream: True)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     FITS["lines"](progress=shown)
-    assert ("refits" in capsys.readouterr().err) == shown
+    assert ("rounds" in capsys.readouterr().err) == shown
     movie = scene()[0][None]
     for given in (movie, pytest.importorskip("dask.array").from_array(movie)):
         mk.deconvolve(given, 1.2, stack=True, progress=shown)
         written = capsys.readouterr().err
-        assert ("frames" in written) == shown and "refits" not in written
+        assert ("frames" in written) == shown and "rounds" not in written
 
 
 @pytest.mark.parametrize("name", FITS)

@@ -98,11 +98,11 @@ DEFECTS = {
     "glitch": ("outliers", lambda r: mk.line_spectrum(T, changed(series(r), 77, 9))),
     "clipped wave": ("clipping", lambda r: mk.line_spectrum(T, series(r).clip(-1.1, 1.1))),
     "dropout": ("no data", lambda r: mk.line_spectrum(T, changed(series(r), np.s_[90:120], 0))),
-    "red noise": (
+    "blue noise": (
         "correlation",
-        lambda r: mk.line_spectrum(T, series(r, 0) + signal.lfilter([0.1], [1, -0.6], r.normal(size=240))),
+        lambda r: mk.line_spectrum(T, series(r, 0) + signal.lfilter([0.1], [1, 0.6], r.normal(size=240))),
     ),
-    "trend": ("background", lambda r: mk.line_spectrum(T, series(r) + T / 100)),
+    "trend": ("background", lambda r: mk.line_spectrum(T, series(r) + T / 100, background="constant")),
     "slow decay": ("unsteady lines", lambda r: mk.line_spectrum(T, decay(r, 0.4))),
     "decay": ("unsteady lines", lambda r: mk.line_spectrum(T, decay(r, 2))),
     "fast decay": ("unsteady lines", lambda r: mk.line_spectrum(T, decay(r, 12))),
@@ -126,7 +126,7 @@ def test_a_defect_gives_one_warning_that_names_it(name):
     kind, call = DEFECTS[name]
     with pytest.warns(mk.ResidualWarning) as caught:
         fit = call(np.random.default_rng(0))
-    assert [finding.kind for finding in fit.findings] == [kind]
+    assert [finding.kind for finding in fit.findings if not finding.is_mended] == [kind]
     assert [(str(each.message), each.filename) for each in caught] == [(str(fit.findings[0]), __file__)]
     assert fit.findings[0].cause in repr(fit)
 

@@ -98,8 +98,8 @@ def test_a_line_in_a_quiet_part_of_red_noise_is_not_traded_for_a_higher_peak_of_
     rng = np.random.default_rng(0)
     t = np.arange(700) + rng.uniform(-0.1, 0.1, 700)
     y = lfilter([1], [1, -0.9], rng.normal(0, 0.45, 700)) + 0.38 * np.cos(2 * np.pi * 0.3 * t)
-    with pytest.warns(mk.ResidualWarning, match="correlat"):
-        lines = mk.line_spectrum(t, y)
+    lines = mk.line_spectrum(t, y)
+    assert [(finding.kind, finding.is_mended) for finding in lines.findings] == [("correlation", True)]
     assert lines.frequencies == pytest.approx([0.3], abs=2e-4)
 
 

@@ -56,7 +56,7 @@ def test_the_alias_of_a_drift_is_not_taken_for_a_line_outside_the_band():
     t = np.arange(100.0)
     y = np.cos(2 * np.pi * 0.012 * t) + np.random.default_rng(0).normal(0, 0.5, 100)
     with pytest.warns(mk.ResidualWarning) as caught:
-        mk.line_spectrum(t, y, band=(0.1, 0.5))
+        mk.line_spectrum(t, y, band=(0.1, 0.5), background="constant", noise=0.5)
     assert not any("near the frequency" in str(warning.message) for warning in caught)
 
 

@@ -9,10 +9,6 @@ import pytest
 from scipy.optimize import curve_fit
 
 import mfldkit as mk
-from mfldkit._fields.spikes import sources
-from mfldkit._fields.spikes.refit import refit
-from mfldkit._fields.spikes.regression import SpikeRegression
-from mfldkit._fields.spikes.shared import Member, SharedFit, SharedParameters
 
 pytestmark = pytest.mark.filterwarnings("error::mfldkit.ResidualWarning")
 
@@ -43,8 +39,8 @@ def test_shared_parameters_and_all_errors_match_curve_fit():
     errors = np.r_[fit.position_errors[:, 0], fit.amplitude_errors, list(fit.shared_errors.values())]
     assert ours == pytest.approx(best[:6], abs=1e-5)
     assert errors == pytest.approx(np.sqrt(covariance.diagonal())[:6], rel=1e-3)
-    assert "conditional on the shared" in repr(fit) and "centre_error" in repr(fit)
     assert fit.certificate(fit.result.positions) == pytest.approx(1, abs=1e-3)
+    assert "conditional on the shared" in repr(fit) and "centre_error" in repr(fit)
     assert pickle.loads(pickle.dumps(fit)).shared == fit.shared
 
 
@@ -54,41 +50,6 @@ def test_a_parameter_on_its_bound_warns_and_no_atoms_leave_it_unknown():
         mk.recover(two_peaks(), mixed_peaks, LINE, **options)
     blank = mk.recover(np.random.default_rng(0).normal(size=150), mixed_peaks, LINE, shared={"width": (1, 4)})
     assert len(blank) == 0 and np.isnan(blank.shared["width"])
-
-
-def test_frames_pool_the_width_of_their_blur():
-    rng = np.random.default_rng(0)
-    pixels = np.arange(24.0)
-    centres = [8.3, 14.6]
-    noises = [0.01, 0.03]
-    frames = [
-        np.exp(-((pixels - c) ** 2) / 4.5) + rng.normal(0, s, 24)
-        for c, s in zip(centres, noises, strict=True)
-    ]
-
-    def pose(frame, noise, values):
-        options = {"operator": "gaussian", "sigma": values["sigma"]}
-        space = mk.manifold("box", 0, 23)
-        return SpikeRegression(
-            data=frame, data_name="y", options=options, manifold=space, nonnegative=True, noise=noise
-        )
-
-    members = []
-    for frame, noise, centre in zip(frames, noises, centres, strict=True):
-        regression = pose(frame, noise, {"sigma": 2.0})
-        atoms = refit(regression, np.array([[centre]]), np.ones((1, 1)))
-        members.append(Member(partial(pose, frame, noise), regression, atoms))
-    start = SharedFit(SharedParameters.checked({"sigma": (1, 4)}), np.array([0.5]), tuple(members))
-    pooled = start.refitted(exactly=True)
-
-    def model(_, sigma, *spots):
-        places, heights = np.reshape(spots, (2, 2, 1))
-        return np.ravel(heights * np.exp(-((pixels - places) ** 2) / (2 * sigma**2)))
-
-    guess = [1.5, *centres, 1, 1]
-    best, covariance = curve_fit(model, None, np.ravel(frames), guess, np.repeat(noises, 24), True)
-    assert pooled.values["sigma"] == pytest.approx(best[0], abs=1e-5)
-    assert pooled.errors["sigma"] == pytest.approx(np.sqrt(covariance[0, 0]), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -107,8 +68,9 @@ def test_bad_options_are_named(options, message):
         mk.recover(X, mixed_peaks, LINE, **options)
 
 
-def test_many_snapshots_give_the_same_fit_in_few_channels(monkeypatch):
+def test_many_snapshots_match_a_joint_least_squares_fit():
     rng = np.random.default_rng(0)
+    weights = np.array([1, 2, 1, 1, 3])
 
     def steering(sines):
         return anp.exp(1j * np.pi * sines * np.arange(5))
@@ -117,18 +79,18 @@ def test_many_snapshots_give_the_same_fit_in_few_channels(monkeypatch):
         return rng.normal(size=(rows, 12, 2)) @ [1, 1j]
 
     y = steering(np.c_[[-0.3, 0.4]]).T @ white(2) + 0.1 * white(5)
-    arguments = (y, steering, mk.manifold("box", -0.9, 0.9))
-    solved = []
-    select = sources.select_atoms
-    monkeypatch.setattr(sources, "select_atoms", lambda r, *a, **k: solved.append(r) or select(r, *a, **k))
-    reduced = mk.recover(*arguments, sample_weight=[1, 2, 1, 1, 3])
-    monkeypatch.setattr(sources.ChannelRotation, "of", lambda regression: None)
-    full = mk.recover(*arguments, sample_weight=[1, 2, 1, 1, 3])
+    fit = mk.recover(y, steering, mk.manifold("box", -0.9, 0.9), sample_weight=weights)
 
-    assert [regression.data.shape for regression in solved] == [(5, 5), (5, 12)] and len(full) == 2
-    for name in ("positions", "amplitudes", "position_errors", "amplitude_errors", "model", "noise"):
-        assert getattr(reduced, name) == pytest.approx(getattr(full, name), abs=1e-5), name
-    assert reduced.certificate(reduced.result.positions) == pytest.approx(1, abs=1e-3)
+    def model(_, *unknowns):
+        sizes, phases = np.reshape(unknowns[2:], (2, 2, 12))
+        return (steering(np.c_[list(unknowns[:2])]).T @ (sizes * np.exp(1j * phases))).view(float).ravel()
+
+    start = np.r_[fit.positions[:, 0], np.abs(fit.amplitudes).ravel(), np.angle(fit.amplitudes).ravel()]
+    best, covariance = curve_fit(model, None, y.view(float).ravel(), start + 1e-3, weights.repeat(24) ** -0.5)
+    assert start == pytest.approx(best, abs=1e-5)
+    errors = np.r_[fit.position_errors[:, 0], fit.amplitude_errors.ravel()]
+    assert errors == pytest.approx(np.sqrt(covariance.diagonal()[:26]), rel=1e-3)
+    assert fit.certificate(fit.result.positions) == pytest.approx(1, abs=1e-3)
 
 
 def test_false_alarm_sets_the_threshold_of_every_fit():

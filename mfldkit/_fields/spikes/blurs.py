@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from mfldkit._fields.spikes.regression import NO_PENALTY, SpikeRegression
-from mfldkit._fields.spikes.tables import Finding
+from mfldkit._inference.tables import Finding
 from mfldkit._model.penalties import TV
 from mfldkit._model.problem import Problem
 from mfldkit._support.checks import Array

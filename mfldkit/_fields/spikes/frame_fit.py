@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mfldkit._fields.spikes.outcome import Review
+from mfldkit._inference.outcome import Review
 from mfldkit._support.checks import Array
 
 

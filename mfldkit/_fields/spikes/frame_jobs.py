@@ -17,7 +17,7 @@ from mfldkit._fields.spikes.frame_copies import FrameCopies
 from mfldkit._fields.spikes.frames import fit_frame
 from mfldkit._fields.spikes.image_model import ImageModel
 from mfldkit._fields.spikes.movies import Frame, checked_frame, described
-from mfldkit._fields.spikes.outcome import Review
+from mfldkit._inference.outcome import Review
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time, seconds_left, time_limit
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from mfldkit._fields.spikes.diagnostics.survey import reviewed
 from mfldkit._fields.spikes.frame_fit import FrameFit
 from mfldkit._fields.spikes.image_model import ImageModel
-from mfldkit._fields.spikes.outcome import reviewed
 from mfldkit._fields.spikes.report import reported_fit
 from mfldkit._fields.spikes.selection import penalised_solution, select_atoms
-from mfldkit._fields.spikes.tables import AtomTable
+from mfldkit._inference.tables import AtomTable
 from mfldkit._support.checks import Array
 
 # Testing a residual costs more than the local path's fit. So in a stack, the frames that look ordinary are

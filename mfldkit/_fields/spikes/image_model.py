@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mfldkit._fields.spikes.arguments import SelectionRule, checked_weights
 from mfldkit._fields.spikes.backgrounds import Background
 from mfldkit._fields.spikes.blurs import Blur, MeasuredRegression
-from mfldkit._fields.spikes.false_alarms import false_alarm_level
 from mfldkit._fields.spikes.regression import BlassoOptions, SpikeRegression
+from mfldkit._inference.arguments import SelectionRule, checked_weights
+from mfldkit._inference.thresholds import false_alarm_level
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._model import registry
 from mfldkit._support.checks import Array

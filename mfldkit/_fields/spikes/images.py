@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mfldkit._fields.spikes.arguments import checked_rule, checked_samples, real_samples
 from mfldkit._fields.spikes.blurs import Blur
 from mfldkit._fields.spikes.calibration import calibrated
-from mfldkit._fields.spikes.diagnostics.causes import findings_from
+from mfldkit._fields.spikes.diagnostics.causes import image_findings
 from mfldkit._fields.spikes.fits import SpotFit, StackFit
 from mfldkit._fields.spikes.frames import Proof, fit_frame
 from mfldkit._fields.spikes.image_model import ImageModel
 from mfldkit._fields.spikes.local.compiled import compiling_put_off
 from mfldkit._fields.spikes.movies import Movie, is_dask_array
-from mfldkit._fields.spikes.outcome import Review, warn_caller
 from mfldkit._fields.spikes.stacks import fit_stack
+from mfldkit._inference.arguments import checked_rule, checked_samples, real_samples
+from mfldkit._inference.outcome import Review, warn_caller
 from mfldkit._support.checks import Array, flag, generator, positive_number, real_array, whole_number
 from mfldkit._support.deadline import checked_max_time, time_limit
 from mfldkit._support.progress import progress_bar
@@ -125,7 +125,7 @@ def deconvolve(
         else:
             model.check(data)
             fields, review = fit_stack(movie, model, n_jobs=n_jobs, progress=progress)
-    findings = model.blur.findings() or findings_from(review.survey, "image", rule, loss)
+    findings = model.blur.findings() or image_findings(review.survey, rule)
     warn_caller([*shortfalls, *review.shortfalls], findings)
     kind = SpotFit if movie is None else StackFit
     fields |= {"sigma": model.blur.sigma, "sigma_errors": model.blur.sigma_errors}

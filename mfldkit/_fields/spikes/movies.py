@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mfldkit._fields.spikes.arguments import checked_samples
-from mfldkit._fields.spikes.samples import numeric_array
+from mfldkit._inference.arguments import checked_samples
+from mfldkit._inference.arrays import numeric_array
 from mfldkit._support.checks import Array
 
 Frame: TypeAlias = Array | str

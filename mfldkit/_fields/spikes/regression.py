@@ -16,7 +16,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
-from mfldkit._fields.spikes.false_alarms import FALSE_ALARM, false_alarm_level, sampled_extents
+from mfldkit._inference.thresholds import FALSE_ALARM, false_alarm_level, sampled_extents
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._linalg.matrices import Matrix, correlations
 from mfldkit._model.penalties import TV

@@ -5,24 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mfldkit._fields.spikes.fits import SpikeFit
 from mfldkit._fields.spikes.neighbours import is_nearest
 from mfldkit._fields.spikes.penalty_path import RelaxedFit
 from mfldkit._fields.spikes.regression import SpikeRegression
 from mfldkit._fields.spikes.significance import atom_tests
 from mfldkit._fields.spikes.standard_errors import amplitude_errors, position_errors, unit_covariances
-from mfldkit._interfaces.manifold import Manifold
+from mfldkit._inference.fits import SpikeFit
+from mfldkit._inference.tables import is_near_bounds
 from mfldkit._runs.facade import Atoms
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 from mfldkit._support.rows import row_norms
 
-# The source of an atom within this many standard errors of a bound may lie beyond it.
-_BORDER_ERRORS = 3
-# Shares of a coordinate's scale. However large its error, an atom deeper inside than the first is not on
-# the border. One within the second is on it, up to rounding.
-_WIDEST_BORDER = 0.01
-_NARROWEST_BORDER = 1e-9
 # Past the deadline, standard errors are still found if samples × unknowns² is under this, which is quick.
 _QUICK_WORK = 1e8
 
@@ -106,15 +100,6 @@ def _on_border(regression: SpikeRegression, atoms: Atoms, errors: Array, border:
     is_free = _nonzero_tangents(manifold.tangent_basis(atoms.points, gradient))
     is_blocked = is_direction & ~is_free
     return np.asarray(is_near.reshape(count, -1).any(axis=1) | is_blocked.any(axis=1))
-
-
-def is_near_bounds(manifold: Manifold, points: Array, errors: Array, border: Array | float) -> Array:
-    """Whether each coordinate of each point, which has those standard errors, may lie beyond its bounds."""
-    lower, upper, scale = manifold.coordinates()
-    widths = np.minimum(_BORDER_ERRORS * errors, _WIDEST_BORDER * scale)
-    widths = np.fmax(widths, border + _NARROWEST_BORDER * scale)  # this also replaces NaN
-    distances = np.minimum(points - lower, upper - points)
-    return (distances <= widths) & (scale > 0)
 
 
 def _nonzero_tangents(basis: Array) -> Array:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfldkit._fields.spikes.arguments import SelectionRule
 from mfldkit._fields.spikes.elimination import eliminate_to_count, final_refit
 from mfldkit._fields.spikes.image_noise import first_noise_estimate
 from mfldkit._fields.spikes.penalty_path import PenaltyPath, RelaxedFit
@@ -26,6 +25,7 @@ from mfldkit._fields.spikes.stepwise import (
     stepwise_selection,
     with_photon_weights,
 )
+from mfldkit._inference.arguments import SelectionRule
 from mfldkit._model.problem import Problem
 from mfldkit._result import Result
 from mfldkit._runs.facade import Atoms, Finisher, with_strength

@@ -16,7 +16,6 @@ import numpy as np
 from scipy import sparse
 
 from mfldkit._fields.spikes.regression import SpikeRegression
-from mfldkit._fields.spikes.series_noise import local_noise_ratios
 from mfldkit._fields.spikes.standard_errors import size_variances, unit_covariances
 from mfldkit._linalg.matrices import Matrix, correlations
 from mfldkit._runs.facade import Atoms
@@ -73,7 +72,7 @@ def atom_tests(regression: SpikeRegression, atoms: Atoms) -> PairTests:
     partners, correlation = _partners(similarity)
 
     # Each statistic is written as a rise of the loss, so that it is scaled like the likelihood ratio.
-    noise_ratios = local_noise_ratios(regression, atoms, atoms.points)
+    noise_ratios = np.ones(len(atoms.points))
     variances = size_variances(atoms, unit_covariances(regression, atoms))
     wald = regression.likelihood_ratio(atoms, sizes**2 / (2 * noise_ratios * variances))
     deletion = regression.likelihood_ratio(atoms, signals**2 / (2 * noise_ratios))

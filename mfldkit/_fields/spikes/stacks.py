@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mfldkit._fields.spikes.diagnostics.evidence import pooled
 from mfldkit._fields.spikes.frame_copies import FrameCopies
 from mfldkit._fields.spikes.frame_jobs import (
     NOT_REACHED,
@@ -22,7 +21,8 @@ from mfldkit._fields.spikes.frame_jobs import (
 from mfldkit._fields.spikes.frames import Proof
 from mfldkit._fields.spikes.image_model import ImageModel
 from mfldkit._fields.spikes.movies import INTERRUPTED, Frame, Movie, is_dask_array
-from mfldkit._fields.spikes.outcome import Review
+from mfldkit._inference.outcome import Review
+from mfldkit._inference.residuals.evidence import pooled
 from mfldkit._support.checks import Array
 from mfldkit._support.progress import progress_bar
 

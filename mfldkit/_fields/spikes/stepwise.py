@@ -18,7 +18,6 @@ from mfldkit._fields.spikes.neighbours import independent_subset
 from mfldkit._fields.spikes.penalty_path import RelaxedFit
 from mfldkit._fields.spikes.refit import refit
 from mfldkit._fields.spikes.regression import SpikeRegression
-from mfldkit._fields.spikes.series_noise import local_noise_ratios
 from mfldkit._linalg.matrices import correlations
 from mfldkit._runs.facade import Atoms
 from mfldkit._support.checks import Array
@@ -130,7 +129,7 @@ def peak_tests(regression: SpikeRegression, atoms: Atoms, rng: np.random.Generat
     weights = -gradients / norms[:n_peaks, None] ** 2
     if regression.nonnegative:
         weights = np.maximum(weights, 0)
-    falls = -row_dot(weights, gradients) / (2 * local_noise_ratios(regression, atoms, peaks))
+    falls = -row_dot(weights, gradients) / (2 * np.ones(len(peaks)))
     statistics = regression.likelihood_ratio(atoms, falls)
 
     n_neighbours = (abs(similarity[:n_peaks, n_peaks:]) > _NEIGHBOUR_CORRELATION).sum(axis=1)

@@ -12,12 +12,14 @@ Source: the clusters and the floor are found as in SciPy's documentation of
 import math
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from mfldkit._fields.spikes.diagnostics.evidence import Evidence, Survey
-from mfldkit._fields.spikes.diagnostics.residual import Residual
+from mfldkit._inference.residuals.evidence import Evidence, Survey
+from mfldkit._inference.residuals.noise_tests import carpet_test
+from mfldkit._inference.residuals.residual import Residual, is_isolated
+from mfldkit._inference.residuals.sample_tests import is_beyond_noise
 from mfldkit._support.checks import Array
 
 # Distances are in widths of the blur. Spots this close form a cluster.
@@ -50,9 +52,11 @@ _ALIGNED_SPREAD = 0.95
 # The side of a window in which even crowded spots leave a dark gap. Along a line, gaps are rarer.
 _GAP_WINDOW = 8
 _LINE_GAP_WINDOW = 20
-# A carpet's darkest pixel has this share of its typical light, and this many deviations of the noise.
-_FLOOR_SHARE = 0.35
-_FLOOR_DEVIATIONS = 0.7
+
+# A lone bright pixel is a narrow spot if the atoms leave less than this share of it.
+_UNEXPLAINED_SHARE = 0.25
+_STREAK_NEIGHBOURS = 2  # a spot lights more of its neighbours than a cosmic ray does
+_STREAK_MARGIN = 4  # times further out than a lone pixel, because a faint spot is ragged
 
 
 def spot_tests(
@@ -153,14 +157,20 @@ def _paired_spots(places: Array, sides: Array) -> int:
     return int(is_paired.sum()) if is_paired.mean() > by_chance + _PAIRED_EXCESS else 0
 
 
-def carpet_test(residual: Residual, sides: Array) -> Evidence:
-    """Count the windows of those `sides` in which the atoms' light is both even and clear of the noise."""
-    window = [*(np.ceil(sides).astype(int) + 1), 1]
-    light = np.abs(residual.signal) * residual.faint_precisions
-    floor = ndimage.minimum_filter(light, window, mode="constant")
-    is_raised = floor > _FLOOR_DEVIATIONS
-    if not is_raised.any():
-        return Evidence()
-    # A geometric mean is not ruled by the true spots that stand on the carpet.
-    typical = np.exp(ndimage.uniform_filter(np.log(light.clip(_FLOOR_DEVIATIONS)), window))
-    return Evidence(count=int(np.sum(is_raised & (floor > _FLOOR_SHARE * typical))))
+def hot_pixels(residual: Residual) -> Array:
+    """Pixels that stand alone in the data, or in a short streak.
+
+    An atom on them would pass its misfit off as photon noise.
+    """
+    heights = residual.values + residual.signal
+    is_unexplained = np.abs(residual.values) > _UNEXPLAINED_SHARE * np.abs(heights)
+    is_suspect = is_unexplained & is_beyond_noise(residual, residual.faint_precisions)
+    if not is_suspect.any():
+        return np.asarray(is_suspect)
+    level = np.nanmedian(residual.data.reshape(-1, heights.shape[-1]), axis=0)
+    above = np.nan_to_num(residual.data - level)
+    is_alone = is_isolated(above)
+    if heights.ndim > 2:  # along a line, any spot is a streak
+        is_far_out = is_beyond_noise(residual, residual.faint_precisions / _STREAK_MARGIN)
+        is_alone |= is_far_out & is_isolated(above, _STREAK_NEIGHBOURS)
+    return np.asarray(is_suspect & is_alone)

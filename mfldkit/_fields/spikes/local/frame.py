@@ -12,9 +12,9 @@ from mfldkit._fields.spikes.local.joint import JointSystem
 from mfldkit._fields.spikes.local.posing import PosedFrame
 from mfldkit._fields.spikes.local.review import looks_ordinary, survey_of
 from mfldkit._fields.spikes.local.widths import added_variances
-from mfldkit._fields.spikes.outcome import OUT_OF_TIME, Review
-from mfldkit._fields.spikes.report import is_near_bounds
 from mfldkit._fields.spikes.significance import CLOSE_CORRELATION, RESOLVED_WALD
+from mfldkit._inference.outcome import OUT_OF_TIME, Review
+from mfldkit._inference.tables import is_near_bounds
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 from mfldkit._support.threads import blas_threads

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from mfldkit._fields.spikes.diagnostics.evidence import Survey
-from mfldkit._fields.spikes.diagnostics.noise_tests import count_noise_test, given_noise_test, noise_tests
-from mfldkit._fields.spikes.diagnostics.residual import scaled_residual
-from mfldkit._fields.spikes.diagnostics.sample_tests import sample_tests
-from mfldkit._fields.spikes.diagnostics.spot_tests import spot_tests
+from mfldkit._fields.spikes.diagnostics.spot_tests import hot_pixels, spot_tests
 from mfldkit._fields.spikes.local.posing import PosedFrame
 from mfldkit._fields.spikes.local.scene import Scene
 from mfldkit._fields.spikes.local.search import glow
+from mfldkit._inference.residuals.evidence import Survey
+from mfldkit._inference.residuals.noise_tests import count_noise_test, given_noise_test, noise_tests
+from mfldkit._inference.residuals.residual import scaled_residual
+from mfldkit._inference.residuals.sample_tests import sample_tests
 from mfldkit._support.checks import Array
 
 # Each of these is less than what the test itself asks for.
@@ -50,8 +50,8 @@ def survey_of(scene: Scene, posed: PosedFrame) -> Survey:
         survey |= spot_tests(residual, positions, amplitudes, model.blur.widths, is_gaussian=is_gaussian)
     if residual.is_negligible:
         return survey
-    survey |= sample_tests(residual, is_image=True, is_spectrum=False)
-    survey |= noise_tests(residual, is_spectrum=False)
+    survey |= sample_tests(residual, hot_pixels(residual))
+    survey |= noise_tests(residual, atoms_are_smooth=True)
     if given.is_poisson:
         survey["level"] = count_noise_test(given.data, scene.model, given.weights, residual.freedom)
     elif given.noise is not None:

@@ -29,6 +29,8 @@ _MOST_DIRECT_PRODUCTS = 1e6  # samples times nodes; below this, one matrix produ
 _LEAST_TOLERANCE = 1e-13
 _TOLERANCE_PER_NODE = 4e-16
 _UPSAMPLING = 2.0  # of FINUFFT's inner grid; its other choice cannot reach such a tolerance
+_SEARCH_TOLERANCE = 1e-5
+_SEARCH_UPSAMPLING = 1.25
 
 
 class _FourierAtoms(DenseAtoms):
@@ -89,10 +91,19 @@ class FourierSampling(BoundedOperator):
         return DerivativeBounds(second=float(sizes @ rates**2), fourth=float(sizes @ rates**4))
 
 
+def fourier_sums(times: Array, samples: Array, nodes: Array) -> Array:
+    """Σ_t samples[t] exp(−2πi f t) at evenly spaced f, (nodes, C), for `samples` (n, C).
+
+    It is quick, and only as exact as a search for peaks needs.
+    """
+    return _transform_by_fft(times, samples, nodes, _SEARCH_TOLERANCE, _SEARCH_UPSAMPLING)
+
+
 def fourier_transform(times: Array, samples: Array, grid: Grid) -> Array:
     """f on a grid, (*grid.shape, C), for `times` (n, D) and `samples` (n, C)."""
     if len(grid.axes) == 1 and len(samples) * grid.size > _MOST_DIRECT_PRODUCTS:
-        return _transform_by_fft(times[:, 0], samples, grid.axes[0])
+        tolerance = _LEAST_TOLERANCE + _TOLERANCE_PER_NODE * grid.size
+        return _transform_by_fft(times[:, 0], samples, grid.axes[0], tolerance, _UPSAMPLING)
     return _transform_by_products(times, samples, grid)
 
 
@@ -123,15 +134,16 @@ def _transform_by_products(times: Array, samples: Array, grid: Grid) -> Array:
     return np.moveaxis(sums, 0, -1)
 
 
-def _transform_by_fft(times: Array, samples: Array, nodes: Array) -> Array:
+def _transform_by_fft(
+    times: Array, samples: Array, nodes: Array, tolerance: float, upsampling: float
+) -> Array:
     """f at evenly spaced `nodes` in one dimension, (nodes, C). FINUFFT numbers them from the middle one."""
-    import finufft  # short series never need it
+    import finufft  # only series need it
 
     turns = times * (nodes[-1] - nodes[0]) / (len(nodes) - 1)
     angles = 2 * np.pi * (turns - np.rint(turns))
     shifted = np.ascontiguousarray(samples.T * unit_waves(-nodes[len(nodes) // 2] * times))
-    tolerance = _LEAST_TOLERANCE + _TOLERANCE_PER_NODE * len(nodes)
     sums = finufft.nufft1d1(
-        angles, shifted, len(nodes), eps=tolerance, isign=-1, nthreads=1, upsampfac=_UPSAMPLING
+        angles, shifted, len(nodes), eps=tolerance, isign=-1, nthreads=1, upsampfac=upsampling
     )
     return np.asarray(sums.T)

@@ -33,8 +33,8 @@ class LossAtPrediction:
 class LossWithBackground(ABC):
     """R for the data `y` and `weights`, both (n, C), and the background's `columns`, (n, m)."""
 
-    least_value = 0.0
-    """A lower bound on R."""
+    least_value: float | None = 0.0
+    """A lower bound on R, if one is known."""
     columns: Array
     """An orthonormal basis of the given columns."""
     least_squares: PartialledHessian
@@ -51,11 +51,19 @@ class LossWithBackground(ABC):
 
     def background(self, fit: LossAtPrediction) -> Array:
         """The best coefficients of the columns as they were given, (m, C)."""
-        return self._to_given @ (self._data_coefficients + fit.coefficients)
+        return self.given(self.coefficients(fit))
+
+    def coefficients(self, fit: LossAtPrediction) -> Array:
+        """The best coefficients of `columns`."""
+        return self._data_coefficients + fit.coefficients
+
+    def given(self, coefficients: Array) -> Array:
+        """Coefficients of `columns` as those of the columns that were given."""
+        return self._to_given @ coefficients
 
     def background_model(self, fit: LossAtPrediction) -> Array:
         """The best background at every sample, (n, C)."""
-        return self.columns @ (self._data_coefficients + fit.coefficients)
+        return self.columns @ self.coefficients(fit)
 
     def _fit_least_squares(self, prediction: Array) -> tuple[Array, Array]:
         """The residual and the coefficients of the background that is best in least squares."""
@@ -78,8 +86,8 @@ class LossWithBackground(ABC):
         """∇²R."""
 
     @abstractmethod
-    def dual(self, fit: LossAtPrediction, scale: float) -> float:
-        """−R*(scale · ∇R), where R* is the convex conjugate.
+    def dual(self, fit: LossAtPrediction, scale: float) -> float | None:
+        """−R*(scale · ∇R), where R* is the convex conjugate, or None if that is unknown.
 
         R* is finite only on fields that are orthogonal to the background, as ∇R is. On those it is
         the conjugate of the loss with no background.

@@ -41,9 +41,10 @@ from mfldkit_plugins.objectives.blasso.losses import (
 )
 from mfldkit_plugins.objectives.blasso.model import MeasurementModel
 from mfldkit_plugins.objectives.blasso.oscillations import DampedOscillations
+from mfldkit_plugins.objectives.blasso.own_loss import OwnLossWithBackground, UserLoss
 from mfldkit_plugins.objectives.blasso.poisson import PoissonLossWithBackground
 from mfldkit_plugins.objectives.blasso.restriction import Spikes
-from mfldkit_plugins.objectives.blasso.samples import measurements
+from mfldkit_plugins.objectives.blasso.samples import SampleLayout, measurements
 
 _COARSEST_RESOLUTION = 0.25  # of the manifold's length: atoms wider than the box must not blur all of it
 _FEWEST_PARTICLES = 8  # so that data with hardly a peak are still explored
@@ -74,7 +75,8 @@ class Blasso(mk.Objective):
             index, time or sample index), or columns (n, m). They may be complex if y and φ are. Their
             coefficients are complex if y and the amplitudes are.
         loss: "squared", or "poisson" for Σ sample_weight (μ − c − c log(μ/c)) with counts
-            c = max(y − offset, 0) / gain and means μ = (∫ φ dν + background) / gain.
+            c = max(y − offset, 0) / gain and means μ = (∫ φ dν + background) / gain. It may also be a
+            function loss(prediction, y) that gives each sample's negative log-likelihood, and is convex.
         gain: The units of y for one count.
         offset: The value of y for no counts.
     """
@@ -90,6 +92,7 @@ class Blasso(mk.Objective):
     """Whether the loss is the squared one."""
     _harmonics = 1  # stored objectives of version 0.1.0 have neither
     _damped = False
+    _own_loss: UserLoss | None = None
 
     def __init__(
         self,
@@ -105,13 +108,14 @@ class Blasso(mk.Objective):
         normalize: bool = False,
         sample_weight: ArrayLike | None = None,
         background: ArrayLike | None = None,
-        loss: str = "squared",
+        loss: str | UserLoss = "squared",
         gain: float = 1.0,
         offset: float = 0.0,
     ) -> None:
         arguments.check_choice("operator", operator, ("gaussian", "fourier"), optional=True)
         arguments.check_choice("amplitudes", amplitudes, ("real", "complex"), optional=True)
-        arguments.check_choice("loss", loss, ("squared", "poisson"), optional=False)
+        if not callable(loss):
+            arguments.check_choice("loss", loss, ("squared", "poisson"), optional=False)
         arguments.check_atoms(features, operator, sigma, t, normalize)
         self._harmonics = whole_number("harmonics", harmonics)
         self._damped = bool(damped)
@@ -122,18 +126,19 @@ class Blasso(mk.Objective):
         self._amplitudes = amplitudes
         self._normalize = normalize
         self._background = arguments.own_background(background)
-        self._suggested: dict[str, float] = {}
+        self._suggested: dict[str, float | None] = {}
 
         self.data = measurements(y)
         self._weights = sample_weights(sample_weight, present=~np.isnan(self.data))
 
         self.is_quadratic = loss == "squared"
+        self._own_loss = loss if callable(loss) else None
         self._gain = positive_number("gain", gain)
         self._offset = real_number("offset", offset)
-        if self.is_quadratic and (gain != 1 or offset != 0):
+        if loss != "poisson" and (gain != 1 or offset != 0):
             raise ValueError('gain and offset go with loss="poisson"')
         if not self.is_quadratic and np.iscomplexobj(self.data):
-            raise ValueError('loss="poisson" needs real y')
+            raise ValueError('every loss but "squared" needs real y')
 
         if operator == "gaussian":
             self._sigma = arguments.blur_widths(sigma)
@@ -152,7 +157,7 @@ class Blasso(mk.Objective):
     def prepare(self) -> None:
         """Build the operator and the loss for this manifold."""
         instrument = self._instrument()
-        loss = self._loss(instrument)
+        loss = self.loss_at(instrument.layout, instrument.sites)
         model = MeasurementModel(
             instrument.operator, loss, instrument.layout, self.manifold, instrument.domain
         )
@@ -173,7 +178,7 @@ class Blasso(mk.Objective):
             self._suggest("default_particles", max(math.ceil(self._seeds.shares.sum()), _FEWEST_PARTICLES))
             self._suggest("exploration_steps", _SEEDED_STEPS)
 
-    def _suggest(self, name: str, value: float) -> None:
+    def _suggest(self, name: str, value: float | None) -> None:
         """Set a hint to the solver, unless a subclass or the user has set it."""
         if name in vars(self):
             is_free = name in self._suggested and getattr(self, name) == self._suggested[name]
@@ -218,15 +223,17 @@ class Blasso(mk.Objective):
             self.data, self.manifold, self._amplitudes, self._features, norm_weights
         )
 
-    def _loss(self, instrument: assembly.Instrument) -> LossWithBackground:
-        layout = instrument.layout
-        columns = arguments.background_columns(self._background, instrument.sites, layout.sample_shape)
+    def loss_at(self, layout: SampleLayout, sites: Array) -> LossWithBackground:
+        """The loss of samples in that `layout`, which were taken at `sites`, (samples, d)."""
+        columns = arguments.background_columns(self._background, sites, layout.sample_shape)
         columns = layout.fold_columns(columns)
         # A missing sample has no weight, so any finite value can take the place of its NaN.
         y = layout.fold(np.where(self._weights > 0, self.data - self._offset, 0))
         weights = layout.fold_weights(self._weights)
         if self.is_quadratic:
             return SquaredLossWithBackground(y, weights, columns)
+        if self._own_loss is not None:
+            return OwnLossWithBackground(y, weights, columns, self._own_loss, layout.shape)
         return PoissonLossWithBackground(y, weights, columns, self._gain)
 
     def _narrowest_width(self, point: Array) -> float:
@@ -301,7 +308,8 @@ class Blasso(mk.Objective):
         points = real_array("positions", positions)
         if isinstance(self._model.operator, DampedOscillations):
             return 1 / self._model.operator.envelopes(points[:, 1])[0]
-        assert self._features is not None
+        if self._features is None or not len(points):
+            return np.ones(len(points))
         atoms = np.reshape(self._features(points.copy()), (len(points), -1))
         weights = self._weights.reshape(atoms.shape[1], -1).mean(axis=1)
         return np.sqrt(np.abs(atoms) ** 2 @ weights + LEAST_SQUARED_NORM)

@@ -17,7 +17,7 @@ import numpy as np
 
 from mfldkit.interfaces import Array
 from mfldkit_plugins.objectives.blasso.dense import ComplexParts
-from mfldkit_plugins.objectives.blasso.fourier import fourier_transform
+from mfldkit_plugins.objectives.blasso.fourier import fourier_sums, fourier_transform
 from mfldkit_plugins.objectives.blasso.operator import (
     BoundedOperator,
     DerivativeBounds,
@@ -51,11 +51,6 @@ class _Oscillations(Operator):
             per_wave = _NUMBERS_PER_HEAD * len(self.axis.heads)
         self.numbers_per_atom = harmonics * per_wave
 
-    def _transform(self, times: Array, samples: Array, nodes: Array) -> Array:
-        """The correlations of steady waves with the samples, (nodes, q)."""
-        sums = [fourier_transform(times[:, None], samples, Grid([order * nodes])) for order in self.orders]
-        return self.convert.to_channels(np.stack(sums, axis=-1).reshape(len(nodes), -1))
-
 
 class SteadyOscillations(_Oscillations, BoundedOperator):
     """Atoms at frequencies, (k, 1)."""
@@ -69,7 +64,9 @@ class SteadyOscillations(_Oscillations, BoundedOperator):
         return _OscillationAtoms(self, points[:, 0])
 
     def scan(self, field: Array, grid: Grid) -> Array:
-        return self._transform(self.axis.times, self.convert.to_samples(field), grid.axes[0])
+        times, samples = self.axis.times[:, None], self.convert.to_samples(field)
+        sums = [fourier_transform(times, samples, Grid([order * grid.axes[0]])) for order in self.orders]
+        return self.convert.to_channels(np.stack(sums, axis=-1).reshape(grid.size, -1))
 
     def bounds(self, field: Array, grid: Grid) -> DerivativeBounds:
         sizes = np.linalg.norm(self.convert.to_samples(field), axis=1)
@@ -122,7 +119,8 @@ class DampedOscillations(_Oscillations):
             nodes = np.linspace(lower[0], upper[0], count)
             is_early = rate * (times - times.min()) < _DECAYED
             faded = samples[is_early] * (scale * np.exp(-rate * times[is_early, None]))
-            yield rate, nodes, np.linalg.norm(self._transform(times[is_early], faded, nodes), axis=1)
+            sums = np.hstack([fourier_sums(times[is_early], faded, order * nodes) for order in self.orders])
+            yield rate, nodes, np.linalg.norm(self.convert.to_channels(sums), axis=1)
 
 
 class _OscillationAtoms(SampledAtoms):

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.ndimage import maximum_filter
 
 from mfldkit.interfaces import Array
+from mfldkit_plugins.objectives.blasso.dense import ComplexParts
 from mfldkit_plugins.objectives.blasso.domain import BoxDomain, highest_peaks
 from mfldkit_plugins.objectives.blasso.gaussian import GaussianBlur
 from mfldkit_plugins.objectives.blasso.model import SCAN_SPACING, MeasurementModel
@@ -64,6 +65,15 @@ def find_seeds(model: MeasurementModel) -> SeedPlaces:
 def _peaks(grid: Grid, heights: Array, share: float) -> SeedPlaces:
     peaks = highest_peaks(grid, heights, floor=-np.inf, most=_MOST_PEAKS)
     return SeedPlaces(peaks, np.full(len(peaks), share))
+
+
+def decay_peaks(
+    times: Array, samples: Array, weights: Array, harmonics: int, box: tuple[Array, Array], most: int
+) -> tuple[Array, Array]:
+    """`damped_peaks` of weighted `samples`, (n, C), for waves whose mean square under `weights` is 1."""
+    convert = ComplexParts(np.iscomplexobj(samples), complex_amplitudes=True)
+    operator = DampedOscillations(times, convert, harmonics, weights)
+    return damped_peaks(operator, convert.to_rows(samples.T).T, BoxDomain(*box, np.zeros(2, bool)), most)
 
 
 def damped_peaks(

@@ -108,7 +108,7 @@ class Correlation(Variation):
         values = atoms.correlate(field, 0)[0]
         return values, lambda cotangents: atoms.pullback(field, cotangents).reshape(points.shape)
 
-    def dual(self, scale: float) -> float:
+    def dual(self, scale: float) -> float | None:
         return self.model.loss.dual(self.fit, scale)
 
     def starts(self, rng: np.random.Generator, nonnegative: bool) -> Array | None:

@@ -29,6 +29,11 @@ _FEWEST_TABULATED = 400
 class Waves(ABC):
     """The waves w_i(t) = exp(s_i t) at n times."""
 
+    @property
+    @abstractmethod
+    def table(self) -> Array:
+        """w_i(t), (k, n)."""
+
     @abstractmethod
     def sums(self, samples: Array) -> Array:
         """Σ_t w_i(t) samples[t], (k, m), for samples (n, m)."""
@@ -89,6 +94,10 @@ class _DenseWaves(Waves):
         self._times = axis.times
         self._waves = _sampled(frequencies, rates, axis.times)
 
+    @property
+    def table(self) -> Array:
+        return self._waves
+
     def sums(self, samples: Array) -> Array:
         return np.asarray(self._waves @ samples)
 
@@ -122,14 +131,14 @@ class _TabulatedWaves(Waves):
         return np.asarray(table.reshape(len(table), self._size)[:, : self._count])
 
     @cached_property
-    def _whole(self) -> Array:
+    def table(self) -> Array:
         products = self._heads[:, :, None] * self._offsets[:, None]
         return products.reshape(len(products), self._size)[:, : self._count]
 
     def moments(self, weights: Array | float, order: int, *, conjugate: bool) -> Array:
         axis = self._axis
         if not isinstance(weights, float):
-            return _moments(self._whole, axis.times, weights, order, conjugate)
+            return _moments(self.table, axis.times, weights, order, conjugate)
         n_rows, n_left = divmod(self._count, len(axis.offsets))
         of_heads = _moments(self._heads[:, :n_rows], axis.heads[:n_rows], weights, order, conjugate)
         of_offsets = _moments(self._offsets, axis.offsets, 1.0, order, conjugate)

@@ -1,0 +1,164 @@
+"""A fit of lines, with its rivals: other models of the trend and the noise, and each line's aliases.
+
+The first fit has white noise and a constant, so clean data never meet anything else. A drift then shows as
+slow lines, or is left in the residual. Each rival explains it otherwise, and the loop keeps the fit of least
+χ² + level · lines + charge, where every further term of the trend or the memory has its charge.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy.special import chdtri
+
+from mfldkit._fields.series.aliases import rival_places
+from mfldkit._fields.series.colour import COLOUR_SCORE, neighbour_score
+from mfldkit._fields.series.memory import MemoryLoss
+from mfldkit._fields.series.model import LineModel
+from mfldkit._fields.series.trend import HIGHEST_DEGREE, falls_by_degree, trend_rows
+from mfldkit._inference.dense.fit import DenseFit
+from mfldkit._inference.dense.losses import DenseLoss
+from mfldkit._inference.dense.solution import Solution, solved
+from mfldkit._inference.residuals.residual import LEAST_FREEDOM
+from mfldkit._inference.thresholds import FALSE_ALARM
+from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
+
+_SLOW_CYCLES = 3  # a line of fewer, over the whole series, may stand for a trend
+_REFITTED_ALIASES = 3
+# Red noise that leaves a white residual gives no line of this many false-alarm levels.
+_CLEAR_LEVELS = 4
+
+
+class SeriesFit(DenseFit):
+    """A `DenseFit` of a `LineModel`."""
+
+    model: LineModel
+
+    @classmethod
+    def start(cls, model: LineModel) -> Self:
+        """No lines yet."""
+        return cls.empty(model, model.level, np.zeros(0), model.observations.first_background)
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether the noise has."""
+        return isinstance(self.model.loss, MemoryLoss)
+
+    def reweighted(self) -> Self:
+        loss = self.model.loss
+        if not isinstance(loss, MemoryLoss) or (better := loss.suited_to(self.solution.prediction)) is loss:
+            return self
+        return self.at(_remodelled(self.solution, self.model.degree, better))
+
+    def rivals(self) -> Iterator[Self]:
+        yield from super().rivals()
+        is_noisy = not self.misfit.is_exact
+        # The noise comes first, since under the wrong one every further term seems to earn its charge.
+        if is_noisy and self.model.given_variance is None and self.misfit.freedom >= LEAST_FREEDOM:
+            yield from self._with_other_noise()
+        if self.model.record.has_free_trend and (trend := self._with_best_trend()) is not None:
+            yield trend
+        if is_noisy:
+            yield from self._at_aliases()
+
+    def _is_promising(self, trial: Solution) -> bool:
+        """Whether a rival would win if a refit and the loop's further steps gained it one more level."""
+        misfit = trial.model.misfit(trial.layout, trial.value)
+        return self.misfit.advantage_of(misfit) + self.level * (len(self) - trial.count + 1) > 0
+
+    def _with_best_trend(self) -> Self | None:
+        """The fit without its slow lines, on the polynomial that then does best, if that is another one."""
+        model = self.model
+        slow = np.flatnonzero(np.abs(self.points[:, 0]) * model.record.sampling.span < _SLOW_CYCLES)
+        constant = self.solution.without(slow) if len(slow) else self.solution
+        if model.degree:
+            constant = _remodelled(constant, 0, model.loss)
+        misfit = constant.model.misfit(constant.layout, constant.value)
+        per_degree = model.n_channels * len(constant.model.background)
+        highest = min(HIGHEST_DEGREE, misfit.freedom // (2 * per_degree))
+        if highest < 1:
+            return None
+        falls = falls_by_degree(constant, trend_rows(model, highest))
+        gains = [misfit.advantage_of(misfit._replace(value=max(misfit.value - fall, 0))) for fall in falls]
+        degree = int(np.argmax(gains - _charge(per_degree) * np.arange(highest + 1)))
+        if degree == model.degree and not (degree and len(slow)):
+            return None
+        trial = _remodelled(constant, degree, model.loss)
+        return self.at(trial) if self._is_promising(trial) else None
+
+    def _with_other_noise(self) -> Iterator[Self]:
+        """White noise for red, or red for white, or red noise in place of what may be its slowest waves."""
+        model, solution = self.model, self.solution
+        white = model.observations.model_fields()["loss"]
+        if self.has_memory:
+            starts = [_remodelled(solution, model.degree, white)]
+        else:
+            starts = [self._under_memory(solution)]
+        if len(self):
+            suspects = {int(np.abs(self.points[:, 0]).argmin()), int(self.pairs.rises.argmin())}
+            clear = math.inf if self.has_memory else self.misfit.rise_at(_CLEAR_LEVELS * self.level)
+            doubtful = [index for index in sorted(suspects) if self.pairs.rises[index] < clear]
+            starts += [self._under_memory(solution.without(index)) for index in doubtful]
+        if model.degree:
+            starts.append(self._under_memory(_remodelled(solution, 0, model.loss)))
+        for start in starts:
+            if start is not None and self._is_promising(start) and not is_out_of_time():
+                yield self.at(start)
+
+    def _under_memory(self, solution: Solution) -> Solution | None:
+        """The solution under the memory that suits its residual, if neighbours in that are alike."""
+        record, observations = self.model.record, self.model.observations
+        residual = np.sqrt(observations.weights) * (observations.target - solution.prediction)
+        if not neighbour_score(record, self.model.samples(residual)) > COLOUR_SCORE:
+            return None
+        loss = self.model.loss
+        if not isinstance(loss, MemoryLoss):
+            weights = record.sample_weights[record.order].T
+            weights = weights[:1] if (weights == weights[0]).all() else weights
+            loss = MemoryLoss(record, observations.target, weights, log_memory=1.0, log_ratio=0.0)
+        assert isinstance(solution.model, LineModel)
+        return _remodelled(solution, solution.model.degree, loss.suited_to(solution.prediction))
+
+    @cached_property
+    def aliases(self) -> list[tuple[Array, Array]]:
+        """For each line, its rival places and the rise of the loss at each, the best first."""
+        shifts = self.model.shifts
+        if is_out_of_time() or not (len(shifts) or self.model.record.harmonics > 1):
+            return [(self.points[:0], np.zeros(0))] * len(self)
+        return [rival_places(self.solution, index, self.model.record, shifts) for index in range(len(self))]
+
+    def _at_aliases(self) -> Iterator[Self]:
+        """Weaker lines may only be mending a wrong place, so an alias may start a whole level worse."""
+        margin = self.misfit.rise_at(self.level)
+        for index, (places, rises) in enumerate(self.aliases):
+            for place in places[rises < margin + self.pairs.rises[index] / 2][:_REFITTED_ALIASES]:
+                if is_out_of_time():
+                    return
+                trial = self.at(self.solution.with_moved(index, place), self.misfit.value + margin)
+                if self._is_promising(trial.solution):
+                    yield trial
+
+
+def _charge(n_unknowns: int) -> float:
+    """The χ² that so many further unknowns seldom gain by chance."""
+    return float(chdtri(n_unknowns, FALSE_ALARM))
+
+
+def _remodelled(solution: Solution, degree: int, loss: DenseLoss) -> Solution:
+    """The same lines on a trend of that degree, under that loss."""
+    model = solution.model
+    assert isinstance(model, LineModel)
+    coefficients = solution.coefficients
+    per_degree = 2 if model.observations.layout.is_complex else 1
+    background = model.background
+    if degree != model.degree:
+        background = trend_rows(model, degree) if degree else model.observations.model_fields()["background"]
+        zeros = np.zeros((model.n_channels, len(background)))
+        coefficients = np.concatenate([solution.weights.reshape(len(zeros), -1), zeros], axis=1)
+    charge = degree * _charge(per_degree * model.n_channels) + isinstance(loss, MemoryLoss) * _charge(1)
+    changed = replace(model, degree=degree, background=background, loss=loss, charge=charge)
+    return solved(changed, solution.layout, coefficients)

@@ -1,0 +1,133 @@
+"""Noise with a memory: white noise, plus red noise whose correlation falls as exp(−|Δt| / τ).
+
+That covers the autoregression of order 1, at any times, and for a long τ the random walk. The red part's
+inverse covariance Q is tridiagonal. With the samples' weights W and a `share` ρ of red noise, the whole
+inverse covariance is
+
+    H = (W⁻¹ + ρ Q⁻¹)⁻¹ = Q (Q + ρ W)⁻¹ W,
+
+so one product costs a tridiagonal solve. H is scaled to the determinant of W. The likelihood at the best
+noise level then depends on the loss alone, so fits under different memories compare like any others.
+
+Source: Rue and Held, Gaussian Markov Random Fields (2005), chapter 1, for Q.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg.lapack import dpttrf, dpttrs
+
+from mfldkit._fields.series.record import Record
+from mfldkit._inference.dense.losses import Expansion
+from mfldkit._support.checks import Array
+
+# Samples at one time count as this share of τ apart, which keeps Q finite.
+_LEAST_STEP = 1e-9
+# The red noise's variance over one typical step, against the white noise's, lies within this factor of 1.
+_WIDEST_RATIO = 1e4
+# The search moves the logarithms of τ and of that ratio by these steps in turn.
+_SEARCH_STEPS = (2.0, 1.0, 0.5, 0.25)
+_RESPONSE_NODES = 48
+
+
+@dataclass(frozen=True)
+class MemoryLoss:
+    """(target − prediction)ᵀ H (target − prediction) / 2, for the rows of a `record`."""
+
+    record: Record
+    target: Array
+    weights: Array
+    """(1 or C, samples), in the order of the times."""
+    log_memory: float
+    """That of τ, in the record's typical steps."""
+    log_ratio: float
+    """That of the variance that the red noise gains over one such step, against the white noise's."""
+    is_quadratic = True
+
+    @property
+    def memory(self) -> float:
+        """τ, in units of time."""
+        return math.exp(self.log_memory) * self.record.sampling.cadence
+
+    @cached_property
+    def _precision(self) -> tuple[Array, Array, float]:
+        """Q / ρ by its diagonal and the entries beside that, and the logarithm of its determinant."""
+        steps = np.maximum(np.diff(self.record.elapsed[self.record.order]) / self.memory, _LEAST_STEP)
+        typical_weight = self.weights.sum() / np.count_nonzero(self.weights)
+        scale = typical_weight * -math.expm1(-2 / math.exp(self.log_memory)) / math.exp(self.log_ratio)
+        innovations = -np.expm1(-2 * steps)
+        excess = 1 / innovations - 1
+        diagonal = np.ones(len(steps) + 1)
+        diagonal[1:] += excess
+        diagonal[:-1] += excess
+        log_determinant = len(diagonal) * math.log(scale) - float(np.log(innovations).sum())
+        return scale * diagonal, -scale * np.exp(-steps) / innovations, log_determinant
+
+    @cached_property
+    def _factors(self) -> tuple[list[tuple[Array, Array]], float]:
+        """Those of Q / ρ + W for each row of weights, and the factor that gives H the determinant of W."""
+        diagonal, beside, log_determinant = self._precision
+        factors = [dpttrf(diagonal + weights, beside)[:2] for weights in self.weights]
+        excess = sum(float(np.log(pivots).sum()) - log_determinant for pivots, _ in factors)
+        return factors, math.exp(excess / np.count_nonzero(self.weights))
+
+    def _times_inverse(self, series: Array) -> Array:
+        """H times each of the series, (1 or C, r, samples), which are in the order of the times."""
+        factors, scale = self._factors
+        weighted = series * self.weights[:, None]
+        by_group = weighted.reshape(len(factors), -1, weighted.shape[2])
+        red = [dpttrs(*factor, rows.T)[0].T for factor, rows in zip(factors, by_group, strict=True)]
+        return scale * (weighted - np.reshape(red, weighted.shape) * self.weights[:, None])
+
+    def weigh(self, changes: Array) -> Array:
+        """Multiply rows, (1 or C, r, n), by H. The two parts of complex samples are series of their own."""
+        order = self.record.order
+        channels, count, length = changes.shape
+        if not count:
+            return np.zeros((max(channels, len(self.weights)), 0, length))
+        series = changes.reshape(channels, count, len(order), -1).swapaxes(2, 3)
+        products = self._times_inverse(series[..., order].reshape(channels, -1, len(order)))
+        result = np.empty((len(products), count, len(order), length // len(order)))
+        result.swapaxes(2, 3)[..., order] = products.reshape(len(products), count, -1, len(order))
+        return result.reshape(len(products), count, length)
+
+    def expansion(self, prediction: Array) -> Expansion:
+        residual = self.target - prediction
+        pulls = self.weigh(residual[:, None])[:, 0]
+        return Expansion(float(np.vdot(pulls, residual)) / 2, pulls, self.weigh)
+
+    def response(self, frequencies: Array) -> Array:
+        """About Re waveᴴ H wave for the waves at those frequencies, in one channel."""
+        clock = self.record.sampling.clock
+        if clock is not None:
+            frequencies = frequencies - np.rint(frequencies * clock.tick) / clock.tick
+        return np.interp(np.abs(frequencies), *self._responses)
+
+    @cached_property
+    def _responses(self) -> tuple[Array, Array]:
+        sampling = self.record.sampling
+        nodes = np.append(0, np.geomspace(1 / sampling.span, 1 / sampling.cadence, _RESPONSE_NODES) / 2)
+        angles = 2 * np.pi * np.outer(nodes, self.record.elapsed[self.record.order])
+        waves = np.concatenate([np.cos(angles), np.sin(angles)])[None]
+        energies = (self._times_inverse(waves) * waves).sum(axis=2).mean(axis=0)
+        return nodes, energies.reshape(2, -1).sum(axis=0)
+
+    def suited_to(self, prediction: Array) -> "MemoryLoss":
+        """The memory under which that prediction is likeliest, by a compass search from this one."""
+        lower = np.array([-1.0, -math.log(_WIDEST_RATIO)])
+        sampling = self.record.sampling
+        upper = np.array([math.log(sampling.span / sampling.cadence) + 1, math.log(_WIDEST_RATIO)])
+        best, least = self, self.expansion(prediction).value
+        for length in _SEARCH_STEPS:
+            for move in length * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]] * 2):
+                while True:
+                    place = np.clip(np.add([best.log_memory, best.log_ratio], move), lower, upper)
+                    trial = MemoryLoss(self.record, self.target, self.weights, *place.tolist())
+                    value = trial.expansion(prediction).value
+                    # A gain of 0.1 in χ² is not worth a refit.
+                    if not value < least * (1 - 0.1 / self.target.size):
+                        break
+                    best, least = trial, value
+        return best
