@@ -113,20 +113,22 @@ class JaxBackend:
 
     def _takes_doubles(self, call: Call) -> bool:
         """Single precision would round the function's data too, and a Julian date to a quarter of a day."""
+        function = self._of_tensors(call)
         try:
-            program = self._traced(call, is_double=True)
+            with _enable_x64(True):
+                program = jax.make_jaxpr(function)(*call.arrays)
+                jax.jit(function).lower(*call.arrays)  # old versions of JAX notice mixed types only here
         except (TypeError, ValueError, IndexError):  # an error that has another cause comes again
             return False
         return "random_bits" not in str(program)  # a key gives other numbers in another precision
 
-    def _traced(self, call: Call, is_double: bool) -> Any:
-        trace = jax.make_jaxpr(lambda *tensors: call_with_names(self._function, list(tensors), call.names))
-        with _enable_x64(is_double):
-            return trace(*call.arrays)
+    def _of_tensors(self, call: Call) -> Callable[..., Any]:
+        return lambda *tensors: call_with_names(self._function, list(tensors), call.names)
 
     def _forget_stale_code(self, call: Call) -> None:
         """Compiled code holds the data that the function read then, which may have changed since."""
-        program = self._traced(call, self._is_double)
+        with _enable_x64(self._is_double):
+            program = jax.make_jaxpr(self._of_tensors(call))(*call.arrays)
         digest = hashlib.sha256(str(program).encode())
         for constant in program.consts:
             digest.update(_bytes_of(constant))
