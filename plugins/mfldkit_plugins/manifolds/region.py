@@ -1,10 +1,12 @@
 """The part of a space in which some smooth functions, the margins, are at least 0.
 
-Points are drawn by rejection. A move that leaves the region is brought back to its boundary by Gauss-Newton
-steps on the broken margins, within the base space. If those fail, bisection finds where the move left.
+Points are drawn by rejection or, where too few would pass, by random walks from points found by splitting.
+A move that leaves the region is brought back to its boundary by Gauss-Newton steps on the broken margins,
+within the base space. If those fail, bisection finds where the move left.
 """
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Self
@@ -13,8 +15,9 @@ import numpy as np
 
 import mfldkit as mk
 from mfldkit.interfaces import Array, Coordinates, PointFunction, row_scale
+from mfldkit_plugins.manifolds._splitting import risen_to_zero, walked
 
-# The region is looked for among this many points at a time. It must hold this many of at most that many.
+# The region is looked for among this many points at a time. Rejection needs this many in at most that many.
 _BATCH = 20_000
 _FEWEST_INSIDE = 20
 _MOST_BATCHES = 50
@@ -42,6 +45,9 @@ _BOUNDARY_SHARE = 0.4
 class Region(mk.Manifold):
     """The points of the compact `base` at which `where`, from points to (N,) or (N, m), is all ≥ 0."""
 
+    _walking_step: float | None = None
+    """The step of the walks that draw points, if rejection cannot."""
+
     def __init__(self, base: object, where: Callable[[Array], Array]) -> None:
         self.base = mk.manifold(base)
         if not self.base.is_compact:
@@ -66,28 +72,46 @@ class Region(mk.Manifold):
     def _find_inside(self, rng: np.random.Generator) -> None:
         """Set the anchors and the share of the base that is inside, or raise an error if there is none."""
         found = []
-        best = -math.inf
         for n_batches in range(1, _MOST_BATCHES + 1):
             points = self.base.sample(rng, _BATCH)
-            least = self._margins(points).min(axis=1)
-            best = max(best, least.max())
-            found.append(points[least >= 0])
+            found.append(points[self.contains(points)])
             inside = np.concatenate(found)
             if len(inside) >= _FEWEST_INSIDE:
                 self._share = len(inside) / (n_batches * _BATCH)
                 self._anchors = inside[:_N_ANCHORS]
                 return
-        raise ValueError(
-            f"where leaves an empty or tiny region: it is at least 0 at {len(inside)} of "
-            f"{_MOST_BATCHES * _BATCH:,} random points, and at most {best:.3g}. It must be positive inside "
-            "the region; check its sign, loosen it, or narrow the factors' ranges to the region"
-        )
+        walkers, self._walking_step = risen_to_zero(self.base, self._depth, points[:_N_ANCHORS], rng)
+        if not self._depth(walkers).min() > 0:
+            best = self._margins(walkers).min(axis=1).max()
+            raise ValueError(
+                f"where leaves an empty or tiny region: the most that a search found is {best:.3g}. It "
+                "must be positive inside the region; check its sign, loosen it, or narrow the factors' ranges"
+            )
+        self._anchors = walkers
+
+    def _depth(self, points: Array) -> Array:
+        return np.asarray(self._scaled_margins(points).min(axis=1))
+
+    @functools.cached_property
+    def _rounding(self) -> float:
+        """How much a scaled margin changes between neighbouring floats, which is much on a far region."""
+        signs = np.random.default_rng(0).choice([-1, 1], self._anchors.shape)
+        neighbours = self.base.project(self._anchors + signs * np.spacing(self._anchors))
+        return float(np.abs(self._scaled_margins(neighbours) - self._scaled_margins(self._anchors)).max())
+
+    @property
+    def _on_boundary(self) -> float:
+        """A pull aims one rounding inside, and may end one further; twice that leaves room."""
+        return _ON_BOUNDARY + 4 * self._rounding
 
     def contains(self, points: Array) -> Array:
         """Whether each point of the base is in the region, (N,)."""
         return np.asarray((self._margins(points) >= 0).all(axis=1))
 
     def sample(self, rng: np.random.Generator, count: int) -> Array:
+        if self._walking_step is not None:
+            starts = rng.choice(self._anchors, count)
+            return walked(self.base, self._depth, starts, 0.0, self._walking_step, rng)[0]
         inside = self._anchors[:0]
         while len(inside) < count:
             n_draws = math.ceil(_OVERDRAW * (count - len(inside)) / self._share)
@@ -150,7 +174,7 @@ class Region(mk.Manifold):
 
     def tangent_basis(self, points: Array, euclidean: Array | None = None) -> Array:
         basis = self.base.tangent_basis(points, euclidean)
-        is_active = self._scaled_margins(points) < _ON_BOUNDARY
+        is_active = self._scaled_margins(points) < self._on_boundary
         edge = np.flatnonzero(is_active.any(axis=1))
         if not (len(edge) and self.dim):
             return basis
@@ -213,7 +237,7 @@ class Region(mk.Manifold):
             if not len(pending):
                 break
             here = points[pending]
-            misses = (_CLEARANCE - margins[pending]) * is_held[pending]
+            misses = (_CLEARANCE + self._rounding - margins[pending]) * is_held[pending]
             pressure = pressures[pending] * (step < _PRESSED_STEPS)
             moves = pressure + self._pull(here, misses, is_held[pending], pressure)
             points[pending] = self.base.advance(here, moves)
@@ -222,7 +246,7 @@ class Region(mk.Manifold):
             margins[pending] = self._scaled_margins(points[pending])
             is_held |= margins < 0
             least = margins[pending].min(axis=1)
-            pending = pending[(least < 0) | (least > _ON_BOUNDARY)]
+            pending = pending[(least < 0) | (least > self._on_boundary)]
         return points, np.asarray((margins >= 0).all(axis=1))
 
     def _pull(self, points: Array, misses: Array, is_held: Array, pressures: Array) -> Array:
