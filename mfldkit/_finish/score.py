@@ -11,6 +11,7 @@ import numpy as np
 from mfldkit._finish.kinds import Kind, Linearisation
 from mfldkit._interfaces.manifold import MOST_LISTED
 from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
 from mfldkit._support.rows import row_dot, unit_rows
 
 _LISTED_AT_ONCE = 10_000  # about the most that a search scores in one call
@@ -61,6 +62,8 @@ class Score:
     def supremum(self, enough: float) -> tuple[float, Array] | None:
         """A proven upper bound on the score with the highest points seen, if there is a proof."""
         if self._best_listed is not None:
+            if is_out_of_time():  # some points may not have been scored
+                return None
             return float(self.values(self._best_listed).max()), self._best_listed[:0]
         if not self.kind.has_uniform_price:
             return None
@@ -68,13 +71,18 @@ class Score:
 
     @functools.cached_property
     def _best_listed(self) -> Array | None:
-        """The highest-scoring points of a finite space, out of all of them."""
+        """The highest-scoring points of a finite space, out of all that the deadline allows."""
         listed = self.manifold.all_points(MOST_LISTED)
         if listed is None:
             return None
-        batches = np.array_split(listed, len(listed) // _LISTED_AT_ONCE + 1)
-        scores = np.concatenate([self.values(batch) for batch in batches])
-        return listed[np.argsort(-scores, kind="stable")[:_BEST_LISTED]]
+        best, scores = listed[:0], np.zeros(0)
+        for batch in np.array_split(listed, len(listed) // _LISTED_AT_ONCE + 1):
+            scores = np.append(scores, self.values(batch))
+            order = np.argsort(-scores, kind="stable")[:_BEST_LISTED]
+            best, scores = np.concatenate([best, batch])[order], scores[order]
+            if is_out_of_time():
+                break
+        return best
 
     def _cotangents(self, slopes: Array) -> Array:
         return -np.ones_like(slopes) if self.kind.nonnegative else unit_rows(slopes)

@@ -59,3 +59,17 @@ def test_simulate_says_how_far_it_came(problem):
     with pytest.warns(mk.ConvergenceWarning, match=r"after \d+ of 1,000 steps"):
         run = mk.simulate(problem, step_size=1e-3, n_steps=1000, n_particles=10, max_time=50, seed=0)
     assert 0 < run.step == len(run.history) - 1 and Ticking.calls <= 1.3 * 50
+
+
+def test_listing_a_large_finite_space_stops_at_the_deadline_and_proves_nothing(monkeypatch):
+    scored = [0]
+
+    def cost(points):
+        scored[0] += len(points)
+        return anp.cos(anp.dot(points, np.arange(1.0, 13)))
+
+    problem = mk.Problem(mk.Integral(cost), mk.manifold("product", [mk.manifold("categorical", 3)] * 12))
+    monkeypatch.setattr(deadline, "clock", lambda: scored[0])
+    with pytest.warns(mk.ConvergenceWarning, match="reached max_time"):
+        result = mk.solve(problem, max_time=100_000, seed=0)
+    assert scored[0] < 130_000 < 3**12 and not result.gap_is_proven

@@ -13,14 +13,13 @@ _MOST_LEVELS = 129
 
 def cartesian_product(parts: Sequence[Array]) -> Array:
     """Every way to join one point from each of the `parts`, as flat rows. The last part varies fastest."""
-    flat = [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
-    count = math.prod(map(len, flat))
-    columns = []
-    stride = count
-    for part in flat:
-        stride //= len(part)
-        columns.append(part[np.arange(count) // stride % len(part)])
-    return np.hstack(columns)
+    joined = np.zeros((1, 0))
+    for part in reversed(parts):
+        flat = part.reshape(len(part), 1, math.prod(part.shape[1:]))
+        pairs = (len(part), len(joined))
+        sides = [np.broadcast_to(side, (*pairs, side.shape[-1])) for side in (flat, joined)]
+        joined = np.concatenate(sides, axis=2).reshape(math.prod(pairs), -1)
+    return joined
 
 
 def finest_levels(dim: int, most: int) -> int:
