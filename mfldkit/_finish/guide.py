@@ -30,6 +30,11 @@ class Guide:
         return [covering for covering in coverings if covering is not None]
 
     @property
+    def finest_coverings(self) -> list[Covering]:
+        """The one with most points, or none. It serves every feature map, so a long sum is scored once."""
+        return sorted(self.coverings, key=lambda covering: -len(covering.points))[:1]
+
+    @property
     def is_complete(self) -> bool:
         """Whether the coverings show every peak, so that random starts add little."""
         are_fine = all(covering.is_fine for covering in self.coverings)

@@ -12,33 +12,37 @@ from mfldkit._interfaces.manifold import Manifold
 from mfldkit._interfaces.objective import IncompatibleError, Objective
 from mfldkit._interfaces.restriction import Restriction
 from mfldkit._interfaces.sum_restriction import RestrictedTerm, SumRestriction
+from mfldkit._interfaces.terms import NestedTerms, shortened
 from mfldkit._support.checks import Array
 
 Term: TypeAlias = tuple[float, Objective]
 
 
-class Sum(Objective):
+class Sum(NestedTerms[Objective], Objective):
     """Σ factor · objective, over the same atoms. The factors are positive, so it is convex."""
 
     def __init__(self, terms: Sequence[Term]) -> None:
-        self.terms: list[Term] = []
-        for factor, objective in terms:
-            inner = objective.terms if type(objective) is Sum else [(1.0, objective)]
-            self.terms += [(factor * own, part) for own, part in inner]
+        super().__init__(terms)
         self.measures = tuple(
-            kind for kind in Objective.measures if all(kind in part.measures for part in self._parts)
+            kind for kind in Objective.measures if all(kind in part.measures for _, part in terms)
         )
         if not self.measures:
             raise IncompatibleError(
                 f"{self!r} has no measure on which it is defined: one term is over signed measures alone, "
                 "and another over probabilities alone"
             )
-        if all(hasattr(part, "manifold") for part in self._parts):
+        if all(hasattr(part, "manifold") for _, part in terms):
             self._take_traits()
 
     def __repr__(self) -> str:
         shown = [(factor, type(part).__name__) for factor, part in self.terms]
-        return " + ".join(name if factor == 1 else f"{factor:g} * {name}" for factor, name in shown)
+        return shortened(
+            " + ".join(name if factor == 1 else f"{factor:g} * {name}" for factor, name in shown)
+        )
+
+    @property
+    def _is_bracket(self) -> bool:
+        return type(self) is Sum
 
     def bind(self, manifold: Manifold) -> Objective:
         bound = Sum([(factor, part.bind(manifold)) for factor, part in self.terms])

@@ -1,5 +1,6 @@
 """Integrals against the measure: linear objectives, and the left-hand sides of constraints."""
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,12 +8,14 @@ from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
+from mfldkit._derivatives.columns import own_copy
 from mfldkit._derivatives.functions import PointFunction
 from mfldkit._derivatives.tracing import Traced, UserFunction
 from mfldkit._interfaces.feature_map import FeatureMap
 from mfldkit._interfaces.objective import Objective
 from mfldkit._interfaces.penalty import Penalty
 from mfldkit._interfaces.restriction import Restriction
+from mfldkit._interfaces.terms import NestedTerms, shortened
 from mfldkit._interfaces.variation import Pullback, Variation
 from mfldkit._support.checks import Array, on_host, real_number
 
@@ -61,13 +64,13 @@ class Integral(Objective):
         if not isinstance(other, Integral):
             return super().__add__(other)
         combined = _Combination(((1.0, self.function), (1.0, other.function)))
-        return Integral(combined, name=f"{self.name} + {other.name}")
+        return Integral(combined, name=shortened(f"{self.name} + {other.name}"))
 
     def __mul__(self, factor: float) -> "Integral":
         if not isinstance(factor, numbers.Real):
             return NotImplemented
         scaled = _Combination(((real_number("an Integral's factor", factor), self.function),))
-        return Integral(scaled, name=f"{factor:g} ({self.name})")
+        return Integral(scaled, name=shortened(f"{factor:g} ({self.name})"))
 
     # As in other modelling languages, a comparison builds a constraint, and identity still hashes.
     __hash__ = Objective.__hash__
@@ -118,22 +121,23 @@ class Constraint:
         )
 
 
-@dataclass(frozen=True)
-class _Combination:
+class _Combination(NestedTerms[UserFunction]):
     """Σ factor · function. Unlike a closure, it pickles."""
 
-    terms: tuple[tuple[float, UserFunction], ...]
-
     def __call__(self, points: Traced) -> Traced:
-        # Each function gets its own copy of the points, in case it edits them.
-        outputs = [factor * function(1.0 * points) for factor, function in self.terms]
-        first = outputs[0]
-        for output in outputs[1:]:
-            if np.prod(np.shape(output)) != np.prod(np.shape(first)):
-                raise ValueError(
-                    f"Integrals of shapes {np.shape(first)[1:]} and {np.shape(output)[1:]} cannot be added"
-                )
-        return sum((np.reshape(output, np.shape(first)) for output in outputs[1:]), start=first)
+        (factor, function), *others = self.terms
+        total = factor * function(own_copy(points))
+        shape = np.shape(total)
+        for factor, function in others:
+            output = function(own_copy(points))
+            if np.shape(output) != shape:
+                if math.prod(np.shape(output)) != math.prod(shape):
+                    raise ValueError(
+                        f"Integrals of shapes {shape[1:]} and {np.shape(output)[1:]} cannot be added"
+                    )
+                output = np.reshape(output, shape)
+            total = total + (output if factor == 1 else factor * output)
+        return total
 
 
 class LinearRestriction(Restriction, Variation):

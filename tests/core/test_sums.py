@@ -1,5 +1,7 @@
 """Sums and multiples of objectives, against the same problem written as one."""
 
+import copy
+import functools
 import pickle
 
 import autograd.numpy as anp
@@ -97,3 +99,30 @@ def test_a_multiple_keeps_its_proof():
 def test_a_sum_that_means_nothing_is_refused(build, error, text):
     with pytest.raises(error, match=text):
         build()
+
+
+def distance_to(centre, points):
+    return (points[:, 0] - centre) ** 2
+
+
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_a_sum_may_be_longer_than_the_stack_is_deep(is_linear):
+    centres = np.linspace(0.1, 0.5, 3000)
+    terms = [mk.Integral(functools.partial(distance_to, centre)) for centre in centres]
+    total = sum(terms, 0 if is_linear else mk.objective("blasso", np.zeros(40), bumps) * 1e-30)
+    total = pickle.loads(pickle.dumps(copy.deepcopy(2 * total)))
+    assert len(repr(total)) < 300
+    bound = total.bind(UNIT)
+    assert bound.value(np.array([[0.9]]), np.ones(1)) == pytest.approx(2 * np.sum((0.9 - centres) ** 2))
+
+
+def test_the_calls_of_each_term_do_not_grow_with_the_sum():
+    def calls_of_one_term(count):
+        calls = []
+        counted = mk.Integral(lambda x: calls.append(1) or x[:, 0])
+        fit = mk.objective("blasso", bumps(TRUTH).sum(axis=0), bumps)
+        total = sum((mk.Integral(lambda x: 0 * x[:, 0]) for _ in range(count)), fit + 0.01 * counted)
+        mk.solve(mk.Problem(total, UNIT, mk.TV(0.1)), seed=0)
+        return len(calls)
+
+    assert calls_of_one_term(30) <= 1.05 * calls_of_one_term(1)

@@ -68,7 +68,7 @@ def search(
 
 
 def _climbed(score: Score, rng: np.random.Generator, anchors: Array, effort: int, roughly: bool) -> Peaks:
-    covering_scores = [score.values(covering.points) for covering in score.kind.guide.coverings]
+    covering_scores = [score.values(covering.points) for covering in score.kind.guide.finest_coverings]
     points, first_moves, count = _starting_points(score, rng, anchors, covering_scores, effort, roughly)
     scores, cotangents = score.with_cotangents(points)
     spread = _spread(score, scores, covering_scores)

@@ -34,7 +34,7 @@ def guided_starts(score: Score, covering_scores: list[Array], most: int, effort:
     starts = [guide.hints]
     if len(guide.hints) > most:
         starts = [guide.hints[np.argsort(-score.values(guide.hints))[:most]]]
-    for covering, scores in zip(guide.coverings, covering_scores, strict=True):
+    for covering, scores in zip(guide.finest_coverings, covering_scores, strict=True):
         starts.append(covering.local_maxima(scores)[:most])
     if not guide.coverings:
         starts.append(best_landmarks(score, effort))
