@@ -14,6 +14,7 @@ from mfldkit._finish.certificate import certificate_for
 from mfldkit._finish.kinds import Kind
 from mfldkit._finish.lattice_start import may_need_no_slide
 from mfldkit._finish.rounds import RoundState
+from mfldkit._finish.stalls import cause_of_stall
 from mfldkit._finish.weights import fewest_atoms
 from mfldkit._interfaces.variation import Variation
 from mfldkit._support.checks import Array
@@ -88,6 +89,10 @@ class Finish(ABC, Generic[State]):
     def failed_checks(self, atoms: Atoms, lower_bound: float) -> tuple[str, ...]:
         """The reasons to distrust a result with these atoms and this bound."""
         return failed_checks(self.kind, self.smooth_kind, atoms, lower_bound, self.goal.tol)
+
+    def cause_of_stall(self) -> str | None:
+        """What made the rounds stall, if a test can tell."""
+        return cause_of_stall(self.smooth_kind, self.best.atoms)
 
     def multipliers(self) -> tuple[Array, ...]:
         """Those of the constraints, as a result reports them."""

@@ -28,7 +28,7 @@ def require_bounded(kind: Kind, rows: ConstraintRows | None, atoms: Atoms) -> No
     if not (len(atoms.points) and atoms.value < 0):
         return
     direction = atoms.weights / abs(atoms.weights).max()
-    if rows is not None and rows.relative_violations(atoms.points, _FAR * direction).max() > rows.rounding:
+    if rows is not None and not rows.are_met(atoms.points, _FAR * direction):
         return
     far = further = 0.0
     with contextlib.suppress(ArithmeticError, ValueError):  # a loss need not be defined so far out

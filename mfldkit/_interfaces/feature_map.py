@@ -64,7 +64,7 @@ class FeatureMap:
         """`combined`, and the map from its cotangents, (M, q), to Euclidean gradients."""
         blocks = self.function.blocks(len(points))
         if len(blocks) <= 1:
-            table, pullback = self.function.with_pullback(points)
+            table, pullback = self._with_pullback(points)
             # With one channel this is an outer product, for which `@` is several times slower than `dot`.
             return table @ coefficients, lambda cotangents: pullback(np.dot(cotangents, coefficients.T))
         if coefficients.shape[1] > 1:
@@ -83,9 +83,28 @@ class FeatureMap:
             gradients[block] = pullback(np.broadcast_to(coefficients.T, table.shape))
         return values, lambda cotangents: row_scale(cotangents[:, 0], gradients)
 
+    def _with_pullback(self, points: Array) -> tuple[Array, Pullback]:
+        return self.function.with_pullback(points)
+
     @functools.cached_property
     def _covering(self) -> Covering | None:
         return covering_for(self.function, self._manifold)
+
+
+class RememberingFeatureMap(FeatureMap):
+    """Features that are costly to call, and so keep their latest trace, which a slide asks for again."""
+
+    _trace: tuple[Array, tuple[Array, Pullback]] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_trace": None}
+
+    def _with_pullback(self, points: Array) -> tuple[Array, Pullback]:
+        trace = self._trace
+        if trace is None or not np.array_equal(trace[0], points):
+            points = points.copy()
+            trace = self._trace = points, self.function.with_pullback(points)
+        return trace[1]
 
 
 def covering_of(features: FeatureMap) -> Covering | None:

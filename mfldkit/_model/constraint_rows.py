@@ -6,6 +6,7 @@ large common part of ψ does not hide the part that varies.
 """
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -13,23 +14,23 @@ from collections.abc import Sequence
 import autograd.numpy as anp
 import numpy as np
 
+from mfldkit._derivatives.columns import side_by_side
 from mfldkit._derivatives.functions import PointFunction
 from mfldkit._derivatives.tracing import Traced, UserFunction
-from mfldkit._interfaces.feature_map import FeatureMap
+from mfldkit._interfaces.feature_map import FeatureMap, RememberingFeatureMap
 from mfldkit._interfaces.objective import IncompatibleError, Objective
 from mfldkit._model.integral import Constraint, Integral
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_norms, row_scale
 
-MOST_ROWS = 5000  # their metric is a dense matrix, which is factored again and again
+MOST_ROWS = 1000  # their metric is a dense matrix, and no deadline can cut its factorisation short
 _SIGNS = {"==": 0, ">=": 1, "<=": -1}
 _SIZING_POINTS = 1000
 _LEAST_SCALE = 1e-9  # of a row's common part: what varies less than this may be rounding
 
 _SAME_NUMBER = 1e-14  # relative: rounding
-_MET = 1e-12  # of a row's terms: a smaller violation is rounding
-_NOISE_MARGIN = 10
-_NUDGE = 1e-2  # of a long move: a position's rounding counts through the row's change over this
+_NOISE_MARGIN = 10  # times a residual's rounding: a row that is missed by less counts as met
+_NUDGE = 1e-2  # of a long move: the row's change over this gives its slope
 
 
 class ConstraintRows:
@@ -50,10 +51,7 @@ class ConstraintRows:
         self._manifold = manifold = objective.manifold
         self._order = sorted(range(len(constraints)), key=lambda index: constraints[index].relation != "==")
         self._is_complex = [_has_complex_rows(constraint, objective) for constraint in constraints]
-        ordered = [
-            _in_real_parts(constraints[index]) if self._is_complex[index] else constraints[index]
-            for index in self._order
-        ]
+        ordered = self._in_order()
         functions = [PointFunction(c.integral.name, c.integral.function, manifold) for c in ordered]
         self._shapes = [function.output_shape for function in functions]
         counts = [function.size for function in functions]
@@ -62,9 +60,7 @@ class ConstraintRows:
         self.owners = np.repeat(self._order, counts)
         self.signs = np.repeat([_SIGNS[constraint.relation] for constraint in ordered], counts)
 
-        limits = np.concatenate(
-            [_limits(*each, objective) for each in zip(ordered, self._shapes, strict=True)]
-        )
+        limits = self._stated_limits()
         is_void = np.isinf(limits).any(axis=1)
         limits[is_void] = 0.0
         self._centres = np.zeros(len(limits)) if is_signed else limits[:, 0]
@@ -74,36 +70,73 @@ class ConstraintRows:
         self._scales = np.where(is_void, np.inf, _scales(table, self._centres, limits))
         self.limits = (limits - self._centres[:, None]) / self._scales[:, None]
         self._functions = [constraint.integral.function for constraint in ordered]
-        self.features = FeatureMap(PointFunction("the constraints", self._scaled, manifold), manifold)
+        self.features = RememberingFeatureMap(
+            PointFunction("the constraints", self._scaled, manifold), manifold
+        )
 
     def residuals(self, points: Array, weights: Array) -> Array:
         """∫ φ dν − b, (m, q)."""
-        return self.features.function(points).T @ weights - self.limits
+        return self.features.table(points).T @ weights - self.limits
 
     def violations(self, residuals: Array) -> Array:
         """The part of each residual that breaks its row, with its sign, (m, q)."""
         return np.where(self.signs[:, None] * residuals > 0, 0.0, residuals)
 
+    def binding(self, multipliers: Array) -> Array:
+        """Which rows are equalities or have a multiplier, (m, q)."""
+        return np.asarray((self.signs[:, None] == 0) | (multipliers != 0))
+
     def term_sizes(self, points: Array, weights: Array) -> Array:
         """The size of what is added up in each residual, (m, 1), to which its rounding is proportional."""
-        table = self.features.function(points)
+        common = self._centres / self._scales
+        sums = row_norms(weights) @ np.abs(self.features.table(points) + common)
+        return (sums + np.abs(self.limits).max(axis=1) + np.abs(common))[:, None]
+
+    def roundings(self, points: Array, weights: Array) -> Array:
+        """The error of each computed residual, (m, 1)."""
+        return self._noise * self.term_sizes(points, weights)
+
+    def tolerances(self, points: Array, weights: Array) -> Array:
+        """The violation up to which each row counts as met, (m, 1). The positions are rounded too."""
         metric = self._manifold.normalized()
         directions = metric.noise(np.random.default_rng(0), points)
         nudged = metric.advance(points, row_scale(_NUDGE * metric.lengths(points), directions))
-        sizes = np.abs(table + self._centres / self._scales) + np.abs(self.features.function(nudged) - table)
-        limits = np.abs(self.limits).max(axis=1) + np.abs(self._centres) / self._scales
-        total = row_norms(weights) @ sizes + limits
-        return np.maximum(total, np.finfo(float).tiny)[:, None]
+        changes = np.abs(self.features.table(nudged) - self.features.table(points)) / _NUDGE
+        errors = self.roundings(points, weights) + self._noise * (row_norms(weights) @ changes)[:, None]
+        return np.maximum(_NOISE_MARGIN * errors, np.finfo(float).tiny)
 
-    def relative_violations(self, points: Array, weights: Array) -> Array:
-        """Each row's violation over the size of its terms, (m,)."""
-        violations = np.abs(self.violations(self.residuals(points, weights)))
-        return (violations / self.term_sizes(points, weights)).max(axis=1)
+    def are_met(self, points: Array, weights: Array, leeway: Array | float = 0.0) -> bool:
+        """Whether the measure meets every row, to rounding and that `leeway`."""
+        violations = self.violations(self.residuals(points, weights))
+        return bool((np.abs(violations) <= self.tolerances(points, weights) + leeway).all())
 
-    @property
-    def rounding(self) -> float:
-        """The relative violation up to which a row counts as met."""
-        return max(_MET, _NOISE_MARGIN * self.features.function.noise)
+    @functools.cached_property
+    def leeway(self) -> Array:
+        """How far each b may be from the number that was meant, (m, q): 0 unless it came from float32.
+
+        That shows in the number itself, whatever held it: float32 has it exactly, but not in the nine digits
+        that identify a float32, as it would a number that somebody typed.
+        """
+        limits = self._stated_limits()
+        with np.errstate(over="ignore"):
+            is_single = (limits.astype(np.float32) == limits) & (
+                np.char.mod("%.9g", limits).astype(float) != limits
+            )
+        errors = np.where(is_single, np.abs(limits), 0.0) * np.finfo(np.float32).eps / 2
+        return np.asarray(_NOISE_MARGIN * errors / self._scales[:, None])
+
+    def moved_to(self, points: Array, weights: Array) -> "ConstraintRows":
+        """The same rows, with b moved just so far that this measure meets them."""
+        moved = copy.copy(self)
+        moved.limits = self.limits + self.violations(self.residuals(points, weights))
+        return moved
+
+    @functools.cached_property
+    def _noise(self) -> Array:
+        """The relative rounding of each row's ψ, (m, 1)."""
+        functions = [PointFunction("a constraint", function, self._manifold) for function in self._functions]
+        noise = np.concatenate([np.full((function.size, 1), function.noise) for function in functions])
+        return np.maximum(noise, np.finfo(float).eps / 2)
 
     def multipliers_for_user(self, multipliers: Array) -> tuple[Array, ...]:
         """The rows' multipliers, (m, q), in the user's units and shapes: one array for each constraint."""
@@ -124,6 +157,18 @@ class ConstraintRows:
         """Those constraints, as a message names them."""
         return " and ".join(f"constraints[{index}] ({self.constraints[index]!r})" for index in indices)
 
+    def _in_order(self) -> list[Constraint]:
+        """The constraints in the order of the rows, and in real numbers."""
+        return [
+            _in_real_parts(self.constraints[index]) if self._is_complex[index] else self.constraints[index]
+            for index in self._order
+        ]
+
+    def _stated_limits(self) -> Array:
+        """The right-hand sides in the user's units, (m, q)."""
+        pairs = zip(self._in_order(), self._shapes, strict=True)
+        return np.concatenate([_limits(constraint, shape, self._objective) for constraint, shape in pairs])
+
     def _split(self, rows: Array) -> tuple[Array, ...]:
         amplitudes = self._objective.from_channels(rows)
         shapes = dict(zip(self._order, self._shapes, strict=True))
@@ -134,12 +179,10 @@ class ConstraintRows:
         return tuple(arrays)
 
     def _scaled(self, points: Traced) -> Traced:
-        # Each function gets its own copy of the points, in case it edits them.
-        outputs = [1.0 * function(1.0 * points) for function in self._functions]
-        table = anp.concatenate([anp.reshape(output, (len(points), -1)) for output in outputs], axis=1)
+        table = side_by_side(self._functions, points) - self._centres
         # A row that only restates unit mass is pure rounding, which its multiplier would chase.
-        is_rounding = anp.abs(table - self._centres) < _SAME_NUMBER * np.abs(self._centres)
-        return (table - self._centres) * ~(is_rounding & self._is_constant) / self._scales
+        is_rounding = anp.abs(table) < _SAME_NUMBER * np.abs(self._centres)
+        return table * ~(is_rounding & self._is_constant) / self._scales
 
 
 def _has_complex_rows(constraint: Constraint, objective: Objective) -> bool:

@@ -21,7 +21,6 @@ from mfldkit._finish.kinds import Kind, kind_of
 from mfldkit._finish.lattice_start import start_on_landmarks
 from mfldkit._finish.loop import Finish, Goal, SlidingFrankWolfe
 from mfldkit._finish.rounds import RoundState
-from mfldkit._finish.stalls import cause_of_stall
 from mfldkit._finish.unbounded import require_bounded
 from mfldkit._interfaces.dynamics import Annealer, Reduction
 from mfldkit._model.problem import Problem, constraint_rows
@@ -151,7 +150,7 @@ class Run:
         with self._time_limit(_CONCLUDING_SHARE):
             if deadline.is_out_of_time():
                 return None
-            return cause_of_stall(self.finish.smooth_kind, self.finish.best.atoms)
+            return self.finish.cause_of_stall()
 
     def _explore(self) -> None:
         """Explore, unless that is over or not wanted."""

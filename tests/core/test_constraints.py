@@ -320,3 +320,30 @@ def test_an_unbounded_problem_is_refused(constraints):
 def test_a_constraint_can_bound_a_linear_objective():
     result = solved(-power(1), UNIT, mk.TV(0.1, nonnegative=True), power(0) <= 2)
     assert result.value == pytest.approx(-1.8)
+
+
+def test_a_small_ball_in_many_dimensions_is_not_called_a_conflict():
+    inside = mk.Integral(lambda x: (np.asarray(x) ** 2).sum(axis=1) <= 0.7)
+    result = solved(None, mk.manifold("box", [-1] * 10, [1] * 10), constraints=inside >= 0.5)
+    assert result.integrate(inside) >= 0.5 - 1e-12
+
+
+def test_too_many_rows_are_refused():
+    with pytest.raises(ValueError, match="1,000 rows in all, got 1,001"):
+        mk.Problem(None, UNIT, constraints=powers(1001) <= 1)
+
+
+def test_many_constraints_may_edit_their_points_and_share_an_output():
+    buffers = {}
+
+    def moment(k):
+        def function(x):
+            x **= k
+            output = buffers.setdefault(len(x), np.empty(len(x)))
+            output[:] = x[:, 0]
+            return output
+
+        return mk.Integral(function)
+
+    result = solved(power(4), UNIT, constraints=[moment(k) == 1 / (k + 1) for k in (1, 2, 3)])
+    assert_allclose(np.sort(result.positions[:, 0]), (1 + leggauss(2)[0]) / 2, atol=1e-6)

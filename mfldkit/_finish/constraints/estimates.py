@@ -8,17 +8,19 @@ import numpy as np
 
 from mfldkit._derivatives.hessians import in_basis
 from mfldkit._finish.atoms import Atoms
-from mfldkit._finish.constraints.jacobian import RANK_TOLERANCE, free_directions, row_jacobian
+from mfldkit._finish.constraints.jacobian import free_directions, row_jacobian
 from mfldkit._finish.kinds import Kind
 from mfldkit._model.constraint_rows import ConstraintRows
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_norms, row_scale, unit_rows
 
 
-def least_squares_multipliers(kind: Kind, rows: ConstraintRows, atoms: Atoms, multipliers: Array) -> Array:
+def least_squares_multipliers(
+    kind: Kind, rows: ConstraintRows, atoms: Atoms, multipliers: Array, is_binding: Array
+) -> Array:
     """The least change of `multipliers`, (m, q), that levels the score on `atoms` and makes them its peaks.
 
-    `kind` is an augmented problem that has those multipliers at `atoms`.
+    `kind` is an augmented problem that has those multipliers at `atoms`. Only the binding rows' change.
     """
     points, weights = atoms.points, atoms.weights
     is_free = free_directions(kind, atoms) if kind.objective.is_smooth else None
@@ -33,10 +35,9 @@ def least_squares_multipliers(kind: Kind, rows: ConstraintRows, atoms: Atoms, mu
             by_position = by_position + row_scale(row_norms(weights), price_gradients)
         slopes = np.hstack([slopes, in_basis(jacobian.basis, by_position)])
 
-    is_binding = (rows.signs[:, None] == 0) | (multipliers != 0)
-    sizes = rows.term_sizes(points, weights)
+    sizes = rows.tolerances(points, weights)
     matrix = jacobian.among(is_binding, sizes, has_unit_mass=kind.penalty is None)
-    fitted = np.linalg.lstsq(matrix.T, (slopes * jacobian.units).ravel(), rcond=RANK_TOLERANCE)[0]
+    fitted = np.linalg.lstsq(matrix.T, (slopes * jacobian.units).ravel())[0]
     change = np.zeros_like(multipliers)
     change[is_binding] = fitted[: is_binding.sum()]
     changed = multipliers + change / sizes

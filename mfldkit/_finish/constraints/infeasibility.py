@@ -21,6 +21,7 @@ from mfldkit._finish.kinds import Kind
 from mfldkit._finish.kinds.probability import ProbabilityKind
 from mfldkit._finish.score import Score
 from mfldkit._finish.search import Peaks, search
+from mfldkit._interfaces.covering import blocks_of
 from mfldkit._interfaces.feature_map import FeatureMap, are_all_reached
 from mfldkit._interfaces.manifold import MOST_LISTED
 from mfldkit._interfaces.objective import Objective
@@ -28,7 +29,7 @@ from mfldkit._interfaces.restriction import Restriction
 from mfldkit._model.constraint_rows import ConstraintRows
 from mfldkit._model.integral import LinearRestriction
 from mfldkit._support.checks import Array
-from mfldkit._support.deadline import is_out_of_time
+from mfldkit._support.deadline import is_out_of_time, seconds_left
 
 _POOL = 500
 _MOST_ROUNDS = 30  # each cuts the distance to the answer by about 4
@@ -79,11 +80,16 @@ class _Demand(Objective):
         return (self._features,)
 
 
-def require_feasible(kind: Kind, rows: ConstraintRows, anchors: Array, rng: np.random.Generator) -> None:
-    """Raise `InfeasibleError` if the rows are shown to conflict. `anchors` are points worth trying."""
+def require_feasible(kind: Kind, rows: ConstraintRows, anchors: Array, rng: np.random.Generator) -> Array:
+    """Raise `InfeasibleError` if the rows are shown to conflict, or return points that help to meet them.
+
+    `anchors` are points worth trying.
+    """
     if not are_all_reached(rows.features, kind.guide.hints):
-        return  # a search that cannot see some rows shows nothing
-    finder = _ConflictFinder(kind, rows, np.concatenate([anchors, kind.manifold.probe(rng, _POOL)]), rng)
+        return anchors[:0]  # a search that cannot see some rows shows nothing
+    pool = np.concatenate([anchors, kind.manifold.probe(rng, _POOL)])
+    scouted = _scouted(kind, rows, pool, rng)
+    finder = _ConflictFinder(kind, rows, np.concatenate([pool, scouted]), rng)
     for channel in range(rows.limits.shape[1]):
         conflicting = list(range(len(rows.constraints)))
         if not finder.conflict(conflicting, channel):
@@ -97,6 +103,22 @@ def require_feasible(kind: Kind, rows: ConstraintRows, anchors: Array, rng: np.r
         if unseen := finder.constant_constraints(conflicting):
             message += _ISOLATED_POINTS.format(rows.described(unseen))
         raise InfeasibleError(message, tuple(conflicting))
+    return scouted
+
+
+def _scouted(kind: Kind, rows: ConstraintRows, pool: Array, rng: np.random.Generator) -> Array:
+    """Points at which rows that are flat on `pool` take another value. No slope leads a search to those."""
+    table = rows.features.function(pool)
+    is_flat = np.ptp(table, axis=0) == 0
+    found = [pool[:0]]
+    for block in blocks_of(MOST_LISTED // len(is_flat), len(is_flat) + pool[0].size):
+        if not is_flat.any() or is_out_of_time():
+            break
+        points = kind.manifold.sample(rng, block.stop - block.start)
+        differs = (rows.features.function(points) != table[0]) & is_flat
+        found.append(points[np.unique(differs.argmax(axis=0)[differs.any(axis=0)])])
+        is_flat &= ~differs.any(axis=0)
+    return np.concatenate(found)
 
 
 def _kind_of_measure(kind: Kind) -> str:
@@ -122,7 +144,10 @@ class _ConflictFinder:
         size = 1.0 if self._is_probability else float(np.abs(limits).max())
         for _ in range(_MOST_ROUNDS if size else 0):
             separation = self._separation(chosen, limits / size)
-            if separation is None or separation.violation < _LEAST_CONFLICT or is_out_of_time():
+            if separation is None or is_out_of_time():
+                return False
+            excused = float(np.abs(separation.multipliers) @ self._rows.leeway[:, channel]) / size
+            if separation.violation < _LEAST_CONFLICT + excused:
                 return False
             found = [self._peaks(sign * separation.multipliers) for sign in self._weight_signs]
             highest = max(peaks.highest for peaks in found)
@@ -160,6 +185,7 @@ class _ConflictFinder:
         bounds = np.tile([0, np.inf], (len(costs), 1))
         bounds[: len(table), 0] = 0 if self._kind.nonnegative else -np.inf
         options = {"primal_feasibility_tolerance": _LP_TOLERANCE, "dual_feasibility_tolerance": _LP_TOLERANCE}
+        options["time_limit"] = max(seconds_left(), 0.0)
         answer = linprog(costs, A_eq=matrix, b_eq=right, bounds=bounds, options=options)
         if not answer.success:
             return None

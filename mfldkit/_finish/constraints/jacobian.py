@@ -16,7 +16,6 @@ from mfldkit._model.constraint_rows import ConstraintRows
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_norms
 
-RANK_TOLERANCE = 1e-11  # rows that the atoms cannot tell apart more finely count as one
 _MOVE_PER_WEIGHT = 0.1  # of a long move: as costly as doubling the atom's weight
 
 
@@ -38,7 +37,9 @@ class RowJacobian:
             return matrix
         total_mass = np.zeros_like(self.units)
         total_mass[:, 0] = self.units[:, 0]
-        return np.vstack([matrix, total_mass.ravel()])
+        # It is as long as the others, so that it does not make them look like rounding.
+        length = row_norms(matrix).max(initial=0.0) or 1.0
+        return np.vstack([matrix, length * total_mass.ravel()])
 
 
 def row_jacobian(
@@ -46,17 +47,17 @@ def row_jacobian(
 ) -> RowJacobian:
     """The Jacobian at a measure. `is_free` comes from `free_directions`; with None, no atom moves."""
     count, channels = weights.shape
-    function = rows.features.function
     roots = np.sqrt(row_norms(weights))
     weight_units = np.tile(roots[:, None], channels)
-    by_weight = np.einsum("km,k,cd->mckd", function(points), roots, np.eye(channels))
+    by_weight = np.einsum("km,k,cd->mckd", rows.features.table(points), roots, np.eye(channels))
     if is_free is None:
         return RowJacobian(by_weight, weight_units, None)
 
     basis = kind.manifold.tangent_basis(points)
     reach = np.minimum(_MOVE_PER_WEIGHT * kind.manifold.lengths(points), kind.objective.resolution or np.inf)
     move_units = is_free * np.divide(reach, roots, out=np.zeros(count), where=roots > 0)[:, None]
-    by_move = np.einsum("kdm,kc,kd->mckd", function.along(points, basis), weights, move_units)
+    slopes = rows.features.function.along(points, basis)
+    by_move = np.einsum("kdm,kc,kd->mckd", slopes, weights, move_units)
     return RowJacobian(
         np.concatenate([by_weight, by_move], axis=3), np.hstack([weight_units, move_units]), basis
     )

@@ -23,6 +23,7 @@ from mfldkit._finish.constraints.estimates import least_squares_multipliers
 from mfldkit._finish.constraints.infeasibility import require_feasible
 from mfldkit._finish.constraints.lagrangian import Augmentation, Augmented
 from mfldkit._finish.constraints.restoration import restored
+from mfldkit._finish.constraints.rounding import ADVICE, drowned_rows
 from mfldkit._finish.constraints.stiffness import first_root, stiffened
 from mfldkit._finish.kinds import Kind, kind_of
 from mfldkit._finish.loop import Finish, Goal
@@ -43,7 +44,6 @@ _UNCONFIRMED = -math.inf  # as a tol, it spares a search its confirmation: only 
 _INEXACTNESS = 1.0  # times the proximal term: a round with a smaller gap moves the multipliers
 _SOLVED_SHARE = 1 / 10  # of tol: so does one with this gap
 _SLOW = 0.05  # of the last violation: a step that leaves more stiffens the metric
-_SETTLED = 1e-11  # a relative violation that needs no stiffer metric, which would only magnify its rounding
 _MOST_STIFFENINGS = 14  # together they make the metric some 1e10 times stiffer
 _STIFFENINGS_BEFORE_DOUBT = 2  # with no feasible measure by then, a conflict is looked for
 
@@ -59,6 +59,7 @@ _MOST_ROUNDS = 600  # ends a run whose gap narrows too slowly to reach tol
 
 _CANCELLING_FLOOR = 1e-6  # of the multipliers' terms in the bound: the least scale of a gap
 _GIVEN_VIOLATION = 1e-7  # relative: a measure that came from elsewhere may miss its rows by this much
+_SINGLE_TOL = 1e-5  # of the value: the most that moving right-hand sides in float32 may be worth
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,10 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
 
     def __init__(self, kind: Kind, goal: Goal, rows: ConstraintRows) -> None:
         super().__init__(kind, goal)
+        self._stated_rows = rows
         self.rows = rows
-        root, self._first_stiffness = first_root(
-            kind.with_objective(closest_stand_in(kind.objective, 0)), rows
-        )
+        """As stated, unless right-hand sides in float32 have been moved so that they can be met."""
+        root, self._first_stiffness = first_root(self._unconstrained(0), rows)
         self._first = Augmentation(0, np.zeros_like(rows.limits), root)
         first = Augmented(closest_stand_in(kind.objective, 0), rows, self._first)
         self._first_kind = kind_of(first, kind.penalty, kind.guide.given)
@@ -110,20 +111,16 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
 
     def begin(self, points: Array, weights: Array | None, rng: np.random.Generator) -> None:
         smooth = rounds.begin(self._first_kind, points, weights, rng)
-        start = smooth.atoms
-        atoms = dataclasses.replace(start, value=math.inf)
-        if weights is not None and self._is_feasible(points, weights):
+        atoms = dataclasses.replace(smooth.atoms, value=math.inf)
+        if weights is not None and self.rows.are_met(points, weights):
             atoms = self.kind.atoms(points, weights)
-        self.state = ConstrainedState(
-            augmentation=self._first,
-            smooth=smooth,
-            original=dataclasses.replace(smooth, atoms=atoms),
-            dual_measure=DualMeasure(self._first, start.points, start.weights),
-            stiffness=self._first_stiffness,
-        )
+        self.state = self._fresh_state(smooth, atoms)
 
     def resume(self, state: ConstrainedState) -> None:
         self.state = state
+        measure = self.best.atoms.points, self.best.atoms.weights
+        if math.isfinite(self.best.atoms.value) and not self.rows.are_met(*measure):
+            self.rows = self.rows.moved_to(*measure)
 
     def advance(self, rng: np.random.Generator) -> None:
         tol = self.goal.tol
@@ -149,6 +146,8 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
 
     def has_stalled(self) -> bool:
         gaps = self.best.gaps
+        if self._is_limited_by_rounding():
+            return True
         patience = _PATIENCE_WITHOUT_SLIDING if self._now.smooth.recent_points else _PATIENCE
         if len(gaps) <= patience:
             return False
@@ -173,8 +172,10 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         return self._augmented(dual.augmentation).objective.restrict(dual.points).variation(dual.weights)
 
     def gap(self, atoms: Atoms, lower_bound: float) -> float:
-        """As the kind's, but the multipliers' terms may cancel in the bound, and leave their rounding."""
+        """As the kind's, widened by what the violations and their rounding could do to the value."""
+        lower_bound = max(min(lower_bound, atoms.value) - self._doubt(atoms), self.kind.least_value)
         gap = self.kind.gap(atoms, lower_bound)
+        # The multipliers' terms may cancel in the bound, which then has their size and not the value's.
         terms = self._multiplier_terms(self.rows.term_sizes(atoms.points, atoms.weights))
         floor = min(_CANCELLING_FLOOR * terms, self.kind.near_zero(atoms))
         if math.isfinite(gap) and floor > abs(atoms.value):
@@ -182,26 +183,36 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         return gap
 
     def failed_checks(self, atoms: Atoms, lower_bound: float) -> tuple[str, ...]:
-        violations = self.rows.relative_violations(atoms.points, atoms.weights)
-        is_broken = violations > max(self.rows.rounding, _GIVEN_VIOLATION)
+        rows, measure = self._stated_rows, (atoms.points, atoms.weights)
+        violations = np.abs(rows.violations(rows.residuals(*measure)))
+        allowed = rows.tolerances(*measure) + rows.leeway
+        # The gap answers for a larger violation, once a feasible measure has shown what the rows are worth.
+        if self.state is not None and math.isfinite(self.best.atoms.value):
+            allowed = allowed + _GIVEN_VIOLATION * rows.term_sizes(*measure)
+        is_broken = (violations > allowed).any(axis=1)
         if is_broken.any():
-            broken = np.unique(self.rows.owners[is_broken]).tolist()
-            amounts = self.rows.violations_for_user(atoms.points, atoms.weights)
-            worst = max(float(amounts[index].max()) for index in broken)
-            return (f"the measure violates {self.rows.described(broken)}, by up to {worst:.3g}",)
-        # A violation within rounding may be worth this much of the value.
-        sizes = self.rows.term_sizes(atoms.points, atoms.weights)
-        slack = self._multiplier_terms(sizes * (violations[:, None] + self.rows.rounding))
+            broken = np.unique(rows.owners[is_broken]).tolist()
+            worst = max(float(self.violations(atoms)[index].max()) for index in broken)
+            return (f"the measure violates {rows.described(broken)}, by up to {worst:.3g}",)
+        if drowned := np.unique(rows.owners[drowned_rows(self.kind, rows)]).tolist():
+            return (f"rounding hides what {rows.described(drowned)} adds to the other rows; {ADVICE}",)
+        slack = self._multiplier_terms(violations + rows.roundings(*measure))
         smooth_kind = self._first_kind.with_objective(closest_stand_in(self.kind.objective, 0))
         return failed_checks(
             self.kind, smooth_kind, atoms, lower_bound - slack, self.goal.tol, may_reweigh=False
         )
 
+    def cause_of_stall(self) -> str | None:
+        atoms = self.best.atoms
+        if math.isfinite(atoms.value) and self.gap(atoms, atoms.value) > self.goal.tol:
+            return f"the constraints' rounding could move the value by {self._doubt(atoms):.1g}; {ADVICE}"
+        return super().cause_of_stall()
+
     def multipliers(self) -> tuple[Array, ...]:
         return self.rows.multipliers_for_user(self._best_multipliers())
 
     def violations(self, atoms: Atoms) -> tuple[Array, ...]:
-        return self.rows.violations_for_user(atoms.points, atoms.weights)
+        return self._stated_rows.violations_for_user(atoms.points, atoms.weights)
 
     def _best_multipliers(self) -> Array:
         """Those of the best bound, (m, q)."""
@@ -215,22 +226,58 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         assert self.state is not None
         return self.state
 
+    def _fresh_state(self, smooth: RoundState, best: Atoms) -> ConstrainedState:
+        return ConstrainedState(
+            augmentation=self._first,
+            smooth=smooth,
+            original=dataclasses.replace(smooth, atoms=best),
+            dual_measure=DualMeasure(self._first, smooth.atoms.points, smooth.atoms.weights),
+            stiffness=self._first_stiffness,
+        )
+
+    def _unconstrained(self, level: int) -> Kind:
+        """The problem without its constraints, under G's smooth approximation of that level."""
+        return self.kind.with_objective(closest_stand_in(self.kind.objective, level))
+
     def _augmented(self, augmentation: Augmentation) -> Kind:
         objective = closest_stand_in(self.kind.objective, augmentation.level)
-        return self._first_kind.with_objective(Augmented(objective, self.rows, augmentation))
+        augmented = Augmented(objective, self.rows, augmentation)
+        # Multipliers that cancel one another magnify the rows' rounding.
+        atoms = self._now.smooth.atoms
+        rounding = np.sum(np.abs(augmentation.multipliers) * self.rows.roundings(atoms.points, atoms.weights))
+        size = self._size_of_value(atoms)
+        if rounding < size:
+            augmented.precision = max(objective.precision, rounding / size)
+        return self._first_kind.with_objective(augmented)
+
+    def _size_of_value(self, atoms: Atoms) -> float:
+        """The value's own size or, if that is larger, its distance from the baseline."""
+        return max(self.kind.objective.magnitude(atoms.value), abs(self.kind.baseline - atoms.value))
 
     def _multipliers_at(self, kind: Kind, points: Array, weights: Array) -> Array:
         assert isinstance(kind.objective, Augmented)
-        return -kind.objective.term.loss.gradient(self.rows.features.function(points).T @ weights)
+        return -kind.objective.term.loss.gradient(self.rows.features.table(points).T @ weights)
 
     def _multiplier_terms(self, sizes: Array) -> float:
         return float(np.sum(np.abs(self._best_multipliers()) * sizes))
 
-    def _is_feasible(self, points: Array, weights: Array) -> bool:
-        return bool(self.rows.relative_violations(points, weights).max() <= self.rows.rounding)
+    def _doubt(self, atoms: Atoms) -> float:
+        """How far the violations of `atoms`, and the rounding in them, could move the value."""
+        violations = np.abs(self.rows.violations(self.rows.residuals(atoms.points, atoms.weights)))
+        excess = np.maximum(violations - self.rows.leeway, 0.0)
+        return self._multiplier_terms(excess + self.rows.roundings(atoms.points, atoms.weights))
 
     def _best_gap(self) -> float:
         return self.gap(self.best.atoms, self.best.lower_bound)
+
+    def _is_limited_by_rounding(self) -> bool:
+        """Whether the rounding alone keeps the gap above tol, and is most of the gap."""
+        atoms = self.best.atoms
+        if not (self.best.gaps and math.isfinite(atoms.value)):
+            return False
+        rounding = self._multiplier_terms(self.rows.roundings(atoms.points, atoms.weights))
+        rest = abs(atoms.value - self.best.lower_bound) + self._doubt(atoms) - rounding
+        return rest <= rounding and self.gap(atoms, atoms.value) > self.goal.tol
 
     def _update(self, **changes: Any) -> None:
         self.state = dataclasses.replace(self._now, **changes)
@@ -249,12 +296,14 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         # Of two that are all but equal, the later measure and multipliers are the more exact.
         margin = _EQUAL_SHARE * self.goal.tol * self.kind.objective.magnitude(smooth.atoms.value)
         found = self._feasible_near(kind, smooth.atoms)
-        if found is not None and math.isfinite(found.value) and found.value <= self.best.atoms.value + margin:
-            self._update_best(atoms=found)
         if smooth.lower_bound >= self.best.lower_bound - margin:
             centre = rounds.centre_of(kind, smooth)
             self._update(dual_measure=DualMeasure(augmentation, centre.points, centre.weights))
             self._update_best(lower_bound=smooth.lower_bound)
+        if found is not None and math.isfinite(found.value):
+            best = self.best.atoms
+            if found.value + self._doubt(found) <= best.value + self._doubt(best) + margin:
+                self._update_best(atoms=found)
         return kind
 
     def _try_least_squares_multipliers(self, rng: np.random.Generator) -> None:
@@ -266,7 +315,10 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
             self._now.augmentation.level, self._best_multipliers(), _SOFTER * self._first.root
         )
         kind = self._augmented(soft)
-        fitted = least_squares_multipliers(kind, self.rows, kind.atoms(points, weights), soft.multipliers)
+        is_binding = self.rows.binding(soft.multipliers)
+        fitted = least_squares_multipliers(
+            kind, self.rows, kind.atoms(points, weights), soft.multipliers, is_binding
+        )
         soft = dataclasses.replace(soft, multipliers=fitted)
         kind = self._augmented(soft)
         atoms = kind.atoms(points, weights)
@@ -301,9 +353,11 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
             return plain
         return found
 
-    def _moved_onto_rows(self, kind: Kind, atoms: Atoms, multipliers: Array) -> Atoms | None:
+    def _moved_onto_rows(
+        self, kind: Kind, atoms: Atoms, multipliers: Array, leeway: Array | float = 0.0
+    ) -> Atoms | None:
         for may_move in (kind.objective.is_smooth, not kind.objective.is_smooth):
-            measure = restored(kind, self.rows, atoms, multipliers, may_move=may_move)
+            measure = restored(kind, self.rows, atoms, multipliers, may_move=may_move, leeway=leeway)
             if measure is not None:
                 return self.kind.atoms(*measure)
         return None
@@ -313,11 +367,11 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         if len(atoms.points) < 2 or is_out_of_time():
             return atoms
         augmentation = self._now.dual_measure.augmentation
-        smooth_kind = self.kind.with_objective(closest_stand_in(self.kind.objective, augmentation.level))
+        smooth_kind = self._unconstrained(augmentation.level)
         directions = unit_rows(atoms.weights)
         slopes = row_dot(smooth_kind.objective.restrict(atoms.points).gradient(atoms.weights), directions)
         prices = self.kind.price(atoms).at(atoms.points)[0]
-        integrands = self.rows.features.function(atoms.points)[:, :, None] * directions[:, None]
+        integrands = self.rows.features.table(atoms.points)[:, :, None] * directions[:, None]
         also_kept = np.column_stack([slopes + prices, integrands.reshape(len(slopes), -1)])
         fewer = independent_atoms(smooth_kind, atoms, also_kept)
         if fewer is atoms:
@@ -339,15 +393,25 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         enough = _SOLVED_SHARE * self.goal.tol
         if smooth.atoms.value - smooth.lower_bound <= _INEXACTNESS * promised or smooth.gaps[-1] <= enough:
             return True
+        # Where the rounding is above tol, a round that gains no more than that is the last that helps.
+        precision = kind.objective.precision
+        gain = smooth.values[-2] - smooth.values[-1] if len(smooth.values) > 1 else math.inf
+        if precision > enough and gain <= precision * kind.objective.magnitude(smooth.atoms.value):
+            return True
         return rounds.has_stalled(kind, smooth, enough)
 
-    def _violation(self, kind: Kind) -> float:
-        """The round's largest relative residual of an equality, or of an inequality that has a multiplier."""
+    def _misses(self, kind: Kind) -> Array:
+        """The round's residuals of the equalities, and of the inequalities that have a multiplier, (m, q)."""
         atoms = self._now.smooth.atoms
         augmentation = self._now.augmentation
         step = self._multipliers_at(kind, atoms.points, atoms.weights) - augmentation.multipliers
-        misses = augmentation.root.T @ (augmentation.root @ step)
-        return float(np.abs(misses / self.rows.term_sizes(atoms.points, atoms.weights)).max())
+        return augmentation.root.T @ (augmentation.root @ step)
+
+    def _violation(self, kind: Kind) -> float:
+        """The largest of those misses, over the size of its terms."""
+        atoms = self._now.smooth.atoms
+        sizes = self.rows.term_sizes(atoms.points, atoms.weights)
+        return float(np.abs(self._misses(kind) / np.where(sizes > 0, sizes, 1.0)).max())
 
     def _step(self, kind: Kind, rng: np.random.Generator) -> None:
         """Move the multipliers. Stiffen the metric, or go to the next approximation of G, if that is due."""
@@ -355,11 +419,19 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         atoms = state.smooth.atoms
         violation = self._violation(kind)
         root = state.augmentation.root
-        if violation > max(_SLOW * state.violation, _SETTLED) and state.n_stiffenings < _MOST_STIFFENINGS:
-            root, stiffness = stiffened(root, state.stiffness, self.rows, atoms)
+        misses = self._misses(kind)
+        # A stiffer metric would only magnify misses that are rounding.
+        is_met = (np.abs(misses) <= self.rows.tolerances(atoms.points, atoms.weights)).all()
+        is_slow = violation > _SLOW * state.violation and not is_met
+        if is_slow and self._has_moved_limits(kind, misses):
+            return
+        if is_slow and state.n_stiffenings < _MOST_STIFFENINGS:
+            root, stiffness = stiffened(kind, root, state.stiffness, self.rows, atoms, misses)
             self._update(stiffness=stiffness, n_stiffenings=state.n_stiffenings + 1)
             if state.n_stiffenings == _STIFFENINGS_BEFORE_DOUBT and math.isinf(self.best.atoms.value):
-                require_feasible(kind, self.rows, atoms.points, rng)
+                scouted = require_feasible(kind, self.rows, atoms.points, rng)
+                candidates = np.concatenate([scouted, state.smooth.candidates])
+                self._update(smooth=dataclasses.replace(state.smooth, candidates=candidates))
 
         level = state.augmentation.level + self._needs_closer_approximation()
         logger.debug(
@@ -367,8 +439,41 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         )
         augmentation = Augmentation(level, self._multipliers_at(kind, atoms.points, atoms.weights), root)
         revalued = self._augmented(augmentation).atoms(atoms.points, atoms.weights)
-        smooth = dataclasses.replace(state.smooth, atoms=revalued, lower_bound=-math.inf, values=[], gaps=[])
+        smooth = dataclasses.replace(
+            self._now.smooth, atoms=revalued, lower_bound=-math.inf, values=[], gaps=[]
+        )
         self._update(augmentation=augmentation, smooth=smooth, violation=violation)
+
+    def _has_moved_limits(self, kind: Kind, misses: Array) -> bool:
+        """If the misses may be the rounding of float32 right-hand sides, move those and begin again.
+
+        Such numbers can conflict in their last digits, as shares that add up to 1 + 1e-8 do.
+        """
+        leeway = self.rows.leeway
+        if self.rows is not self._stated_rows or not leeway.any():
+            return False
+        if math.isfinite(self.best.atoms.value) and np.linalg.norm(misses) > np.linalg.norm(leeway):
+            return False
+        state = self._now
+        atoms = fewest_atoms(kind, state.smooth.atoms)
+        multipliers = self._multipliers_at(kind, atoms.points, atoms.weights)
+        found = self._moved_onto_rows(kind, atoms, multipliers, leeway)
+        if found is None or not math.isfinite(found.value):
+            return False
+        moved = self.rows.moved_to(found.points, found.weights)
+        # The round's multipliers have been chasing the conflict, so they say nothing of the move's worth.
+        smooth_kind = self._unconstrained(state.augmentation.level)
+        is_binding = self.rows.binding(multipliers)
+        prices = least_squares_multipliers(smooth_kind, moved, found, np.zeros_like(leeway), is_binding)
+        worth = np.sum(np.abs(prices * (moved.limits - self.rows.limits)))
+        if worth > _SINGLE_TOL * self._size_of_value(found):
+            return False
+        self.rows = moved
+        revalued = self._augmented(self._first).atoms(found.points, found.weights)
+        smooth = RoundState(atoms=revalued, candidates=found.points[:0])
+        self.state = self._fresh_state(smooth, found)
+        self._update_best(gaps=state.original.gaps)
+        return True
 
     def _needs_closer_approximation(self) -> bool:
         """Whether most of the gap is the distance from G to its smooth approximation."""
@@ -376,6 +481,6 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         if self.kind.objective.stand_in(level + 1) is None:
             return False
         atoms = self.best.atoms
-        smooth_kind = self.kind.with_objective(closest_stand_in(self.kind.objective, level))
+        smooth_kind = self._unconstrained(level)
         smooth_value = smooth_kind.atoms(atoms.points, atoms.weights).value
         return bool(atoms.value - smooth_value > smooth_value - self.best.lower_bound)

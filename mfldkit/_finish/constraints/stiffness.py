@@ -4,9 +4,13 @@ It is the rows' second moment, divided by a stiffness. So rows in any units, and
 other, all converge alike. At first the moment is taken over the whole space, and the stiffness from the size
 of G. Whenever the violation falls too slowly, the metric stiffens, and most of all in the combinations that
 the present atoms hardly affect.
+
+A ridge keeps combinations that hardly vary from being whitened in full. If the violation that is left lies in
+those, as it does for moments about a far origin, the ridge is lowered below the size of that violation.
 """
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.kinds import Kind
@@ -29,10 +33,8 @@ _FORGETTING = 0.03  # of the earlier metric
 
 def first_root(kind: Kind, rows: ConstraintRows) -> tuple[Array, float]:
     """The first factor U of the metric, (m, m), and the stiffness in it."""
-    rng = np.random.default_rng(0)
-    probes = kind.manifold.sample(rng, max(_FEWEST_PROBES, _PROBES_PER_ROW * len(rows.limits)))
-    table = rows.features.function(probes) / len(probes) ** 0.5
-    root = _root(table, np.maximum(np.linalg.norm(table, axis=0), 1.0))
+    probes = probes_for(kind, rows)
+    root = _whole_root(rows, probes, _RIDGE)
     # The size of the smoothest density that meets the rows, or 1 for a probability.
     demands = rows.violations(-rows.limits)
     mass = float(np.linalg.norm(demands) / np.sqrt(np.mean(np.sum(root**2, axis=0))))
@@ -40,17 +42,37 @@ def first_root(kind: Kind, rows: ConstraintRows) -> tuple[Array, float]:
     return root / stiffness**0.5, stiffness
 
 
-def stiffened(root: Array, stiffness: float, rows: ConstraintRows, atoms: Atoms) -> tuple[Array, float]:
-    """The next factor and stiffness, after a slow step that ended at `atoms`."""
-    stiffness *= _STIFFENING
+def stiffened(
+    kind: Kind, root: Array, stiffness: float, rows: ConstraintRows, atoms: Atoms, misses: Array
+) -> tuple[Array, float]:
+    """The next factor and stiffness, after a slow step that ended at `atoms` with those `misses`, (m, q)."""
     sizes = row_norms(atoms.weights)
-    table = row_scale(np.sqrt(sizes / (sizes.sum() or 1.0)), rows.features.function(atoms.points))
-    stacked = np.vstack([table / stiffness**0.5, _FORGETTING**0.5 * root])
-    return _root(stacked, np.linalg.norm(stacked, axis=0)), stiffness
+    table = row_scale(np.sqrt(sizes / (sizes.sum() or 1.0)), rows.features.table(atoms.points))
+    stacked = np.vstack([table / (_STIFFENING * stiffness) ** 0.5, _FORGETTING**0.5 * root])
+    # A ridge that has been lowered stays low.
+    ridge = min(_RIDGE, float((np.abs(root.diagonal()) / np.linalg.norm(root, axis=0)).min()))
+    options = [(_root(stacked, ridge * np.linalg.norm(stacked, axis=0)), _STIFFENING * stiffness)]
+    violation = float(np.linalg.norm(misses)) / (sizes.sum() or 1.0)
+    if violation < ridge:
+        whitened = _whole_root(rows, probes_for(kind, rows), _FORGETTING * violation)
+        options.append((whitened / stiffness**0.5, stiffness))
+    # The better metric is the one in which the misses cost more.
+    return max(options, key=lambda option: np.linalg.norm(solve_triangular(option[0], misses, trans="T")))
 
 
-def _root(table: Array, sizes: Array) -> Array:
-    return triangular_factor(np.vstack([table, np.diag(_RIDGE * sizes)]))
+def probes_for(kind: Kind, rows: ConstraintRows) -> Array:
+    """Enough points to show how the rows depend on each other."""
+    count = max(_FEWEST_PROBES, _PROBES_PER_ROW * len(rows.limits))
+    return kind.manifold.sample(np.random.default_rng(0), count)
+
+
+def _whole_root(rows: ConstraintRows, probes: Array, ridge: float) -> Array:
+    table = rows.features.function(probes) / len(probes) ** 0.5
+    return _root(table, ridge * np.maximum(np.linalg.norm(table, axis=0), 1.0))
+
+
+def _root(table: Array, ridges: Array) -> Array:
+    return triangular_factor(np.vstack([table, np.diag(ridges)]))
 
 
 def _own_stiffness(kind: Kind, points: Array, mass: float) -> float:
