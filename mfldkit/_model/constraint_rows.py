@@ -52,7 +52,7 @@ class ConstraintRows:
         self._order = sorted(range(len(constraints)), key=lambda index: constraints[index].relation != "==")
         self._is_complex = [_has_complex_rows(constraint, objective) for constraint in constraints]
         ordered = self._in_order()
-        functions = [PointFunction(c.integral.name, c.integral.function, manifold) for c in ordered]
+        functions = self._tried
         self._shapes = [function.output_shape for function in functions]
         counts = [function.size for function in functions]
         if not 0 < sum(counts) <= MOST_ROWS:
@@ -132,10 +132,13 @@ class ConstraintRows:
         return moved
 
     @functools.cached_property
+    def _tried(self) -> list[PointFunction]:
+        return [PointFunction(c.integral.name, c.integral.function, self._manifold) for c in self._in_order()]
+
+    @functools.cached_property
     def _noise(self) -> Array:
         """The relative rounding of each row's ψ, (m, 1)."""
-        functions = [PointFunction("a constraint", function, self._manifold) for function in self._functions]
-        noise = np.concatenate([np.full((function.size, 1), function.noise) for function in functions])
+        noise = np.concatenate([np.full((function.size, 1), function.noise) for function in self._tried])
         return np.maximum(noise, np.finfo(float).eps / 2)
 
     def multipliers_for_user(self, multipliers: Array) -> tuple[Array, ...]:
