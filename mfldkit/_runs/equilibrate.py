@@ -165,7 +165,10 @@ class _EquilibriumRun:
         if math.isinf(best.missed):
             return "because some features are too narrow to be sure of finding; use a smaller space"
         if not self._meets_constraints():
-            return "with its constraints unmet; they may leave no room for a law that has a density"
+            return (
+                "with its constraints unmet; they may leave no room for a law that has a density, or be "
+                "moments about a far origin, which should be centred"
+            )
         if math.isinf(best.distance):
             return "with a law that is not its own Gibbs law; the objective may be noisy, or not convex"
         if best.missed > best.sampling_error:
@@ -209,7 +212,10 @@ class _EquilibriumRun:
             return True
         weights = self.best.fit.allocation.weights
         residuals = rows.residuals(self.best.population.points, weights)
-        return bool(np.abs(rows.violations(residuals)).max() <= _MET * np.abs(weights).sum())
+        violations = np.abs(rows.violations(residuals))
+        # Where rows nearly repeat each other, a tiny violation can be worth many nats.
+        worth = self.best.population.beta * np.sum(violations * np.abs(self.best.fit.anchor.multipliers))
+        return bool(violations.max() <= _MET * np.abs(weights).sum() and worth <= self._tol)
 
 
 def _first_count(problem: Problem) -> int:

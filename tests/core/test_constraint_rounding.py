@@ -124,3 +124,10 @@ def test_basis_pursuit_on_data_in_single_precision():
     data = (np.array([2.0, -0.7]) @ bumps.function(np.array([[0.25], [0.7]]))).astype(np.float32)
     result = mk.solve(mk.Problem(None, mk.manifold("box", 0, 1), mk.TV(1), constraints=bumps == data), seed=0)
     assert result.converged and result.value == pytest.approx(2.7, rel=1e-6)
+
+
+def test_an_equilibrium_that_misses_a_raw_moment_is_not_converged():
+    space = mk.manifold("box", 2e6 - 6, 2e6 + 6)
+    problem = mk.Problem(None, space, constraints=[mean == 2e6, square == 4e12 + 1])
+    with pytest.warns(mk.ConvergenceWarning, match="far origin"):
+        assert not mk.equilibrate(problem, beta=1, n_particles=2000, seed=0).converged
