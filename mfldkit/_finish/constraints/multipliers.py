@@ -93,6 +93,7 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
 
     def __init__(self, kind: Kind, goal: Goal, rows: ConstraintRows) -> None:
         super().__init__(kind, goal)
+        self._known_multipliers: tuple[DualMeasure, Array] | None = None
         self._stated_rows = rows
         self.rows = rows
         """As stated, unless right-hand sides in float32 have been moved so that they can be met."""
@@ -219,7 +220,10 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         if self.state is None:
             return self._first.multipliers
         dual = self._now.dual_measure
-        return self._multipliers_at(self._augmented(dual.augmentation), dual.points, dual.weights)
+        if self._known_multipliers is None or self._known_multipliers[0] is not dual:
+            kind = self._augmented(dual.augmentation)
+            self._known_multipliers = dual, self._multipliers_at(kind, dual.points, dual.weights)
+        return self._known_multipliers[1]
 
     @property
     def _now(self) -> ConstrainedState:
