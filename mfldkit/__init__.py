@@ -41,9 +41,10 @@ from mfldkit.hookspecs import hookimpl
 
 if _typing.TYPE_CHECKING:
     from mfldkit._fields.designs import Design, RunSheet, optimal_design
+    from mfldkit._fields.images.fits import SpotFit, StackFit
+    from mfldkit._fields.images.spots import deconvolve
     from mfldkit._fields.samples import recover
     from mfldkit._fields.series import LineSpectrum, line_spectrum
-    from mfldkit._fields.spikes import SpotFit, StackFit, deconvolve
 
 __version__ = "0.1.0"
 
@@ -104,9 +105,9 @@ _FIELD_OF = {
     "RunSheet": "designs",
     "optimal_design": "designs",
     "LineSpectrum": "series",
-    "SpotFit": "spikes",
-    "StackFit": "spikes",
-    "deconvolve": "spikes",
+    "SpotFit": "images.fits",
+    "StackFit": "images.fits",
+    "deconvolve": "images.spots",
     "line_spectrum": "series",
     "recover": "samples",
 }

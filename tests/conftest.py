@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mfldkit as mk
-from mfldkit._fields.spikes.local.compiled import Kernel
+from mfldkit._fields.images.compiled import Kernel
 
 
 @pytest.fixture(autouse=True)

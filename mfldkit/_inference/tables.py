@@ -2,14 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mfldkit._interfaces.manifold import Manifold
-from mfldkit._support.checks import Array, real_array
+from mfldkit._support.checks import Array
 from mfldkit._support.display import Displayed
 
 # The source of an atom within this many standard errors of a bound may lie beyond it.
@@ -124,55 +123,6 @@ def data_frame(columns: dict[str, Array]) -> Any:
     except ImportError:
         raise ImportError('to_frame needs pandas: pip install "mfldkit[pandas]"') from None
     return pandas.DataFrame(columns)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class SpotTable(AtomTable):
-    """The atoms of images. Tables that version 0.1.0 stored have None for these fields."""
-
-    fluxes: Array | None = None
-    """Each spot's total light, in the shape of `amplitudes`, with any part that falls outside the image."""
-    local_backgrounds: Array | None = None
-    """The background at each spot's pixel, without `offset`."""
-    sigma: Array | None = None
-    """The Gaussian blur's width along each axis, as given or as fitted; None for a measured blur."""
-    sigma_errors: Array | None = None
-    """Their standard errors if they were fitted, and otherwise None."""
-    _n_axes: int = 0
-    """The image's. A depth comes after that many coordinates."""
-    _deferred: Callable[[], dict[str, Any]] | None = None
-    """Gives the fields that are `OnDemand`."""
-
-    def _columns(self) -> dict[str, Array]:
-        columns = super()._columns()
-        for name, values in {"flux": self.fluxes, "local_background": self.local_backgrounds}.items():
-            if values is not None:
-                columns |= split_columns(name, values)
-        return columns
-
-    def _width_facts(self) -> dict[str, str]:
-        if self.sigma is None or self.sigma_errors is None:
-            return {}
-        pairs = zip(self.sigma, self.sigma_errors, strict=True)
-        return {"fitted sigma": ", ".join(f"{width:.5g} ± {error:.2g}" for width, error in pairs)}
-
-    def to_frame(self, pixel_size: Any = None) -> Any:
-        """The table as a pandas DataFrame.
-
-        With `pixel_size`, one length or one for each axis, positions and their errors are in its units.
-        A depth keeps the units of `depths`.
-        """
-        columns = self._columns()
-        if pixel_size is None:
-            return data_frame(columns)
-        n_axes = self._n_axes or self.positions.shape[1]
-        sizes = real_array("pixel_size", pixel_size, ndim=(0, 1))
-        if sizes.size not in (1, n_axes) or not (sizes > 0).all():
-            raise ValueError(f"pixel_size must be one positive length or {n_axes}, got {pixel_size!r}")
-        factors = np.ones(self.positions.shape[1])
-        factors[:n_axes] = sizes
-        columns |= split_columns("position", self.positions * factors)
-        return data_frame(columns | split_columns("position_error", self.position_errors * factors))
 
 
 class OnDemand:

@@ -7,13 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from mfldkit._finish.atoms import Atoms
-from mfldkit._finish.kinds import Kind, kind_of
-from mfldkit._finish.local import improved_locally
-from mfldkit._finish.merge import absorbed, centres_of_mass
+from mfldkit._finish.kinds import kind_of
 from mfldkit._finish.renewal import can_renew, founders, renewal
 from mfldkit._finish.score import Score
-from mfldkit._finish.search import search
-from mfldkit._finish.slide import slide
 from mfldkit._interfaces.variation import Variation
 from mfldkit._model import registry
 from mfldkit._model.problem import Problem, with_strength
@@ -48,32 +44,6 @@ class Finisher:
         """The size of the value, or that of its rounding if it is about zero."""
         return self._kind.gap_scale(atoms, math.inf)
 
-    def slide(
-        self,
-        atoms: Atoms,
-        *,
-        max_steps: Callable[[int], int],
-        negligible: Callable[[float], float],
-        near: Array | None = None,
-    ) -> Atoms:
-        """Move weights and positions downhill by damped Gauss-Newton steps.
-
-        Args:
-            atoms: The start.
-            max_steps: The most steps, given the number of atoms that move.
-            negligible: The gain of a step at which to end, given the value.
-            near: A mask of atoms. Where it saves time, only those and their neighbours move.
-        """
-
-        def improve(kind: Kind, points: Array, weights: Array) -> Atoms:
-            start = kind.atoms(points, weights)
-            return slide(kind, start, max_steps(len(points)), negligible=negligible, differences=False)
-
-        local = None
-        if near is not None:
-            local = improved_locally(self._kind, atoms.points, atoms.weights, near, improve)
-        return local or improve(self._kind, atoms.points, atoms.weights)
-
     def renewed(self, start: Atoms | None, rng: np.random.Generator, n_steps: int) -> Atoms:
         """A rough optimum of a signed problem, with no search and no bound: one renewal, of `n_steps`.
 
@@ -86,18 +56,6 @@ class Finisher:
             if not len(atoms.points):
                 return atoms
             return renewal(kind, kind.atoms(atoms.points, atoms.weights), rng, n_steps=n_steps).atoms
-
-    def merged(self, atoms: Atoms) -> Atoms:
-        """The measure with atoms that coincide joined into one."""
-        return absorbed(self._kind, atoms)
-
-    def centres_of_mass(self, points: Array, others: Array, shares: Array) -> Array:
-        """Where each pair of atoms merges, if the other one has that share of their mass."""
-        return centres_of_mass(self.manifold, points, others, shares)
-
-    def peaks(self, atoms: Atoms, rng: np.random.Generator) -> Array:
-        """The places where a new atom would lower the value fastest, best first, by a quick search."""
-        return search(Score(self._kind, self._kind.linearised(atoms)), rng, atoms.points[:0], 1).points
 
     def emptying_strength(self, rng: np.random.Generator) -> float:
         """sup |G'[0]|, by a search: under a plain penalty this strong or more, the optimum has no atoms."""

@@ -22,6 +22,11 @@ MOVED = {
     "mfldkit._fields.spikes.series.times": "mfldkit._fields.series.times",
     "mfldkit._fields.spikes.tables": "mfldkit._inference.tables",
     "mfldkit._fields.designs.pickling": "mfldkit._support.pickling",
+    "mfldkit._fields.spikes.backgrounds:Background": "types:SimpleNamespace",  # a cache, which is not read
+    "mfldkit._fields.spikes.blurs": "mfldkit._fields.images.blurs",
+    "mfldkit._fields.spikes.fits": "mfldkit._fields.images.fits",
+    "mfldkit._fields.spikes.frames": "mfldkit._fields.images.frames",
+    "mfldkit._fields.spikes.image_model": "mfldkit._fields.images.model",
     "mfldkit._fields.spikes.stored_problem:LostProblem": "mfldkit._support.pickling:Lost",
     "mfldkit._fields.spikes.stored_problem:StoredProblem": "copy:copy",  # it was called only on a LostProblem
     "mfldkit._fields.spikes.stored_problem:_loaded": "mfldkit._support.pickling:unpickled",

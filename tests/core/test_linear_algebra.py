@@ -10,7 +10,6 @@ from scipy.special import expit
 
 from mfldkit._linalg import banded, quadratic
 from mfldkit._linalg.banded import Band
-from mfldkit._linalg.inverse import inverse_blocks
 from mfldkit._linalg.matrices import Downdated, correlations, diagonal_blocks, rescaled, with_blocks
 from mfldkit._linalg.quadratic import nonnegative_minimiser
 from mfldkit._linalg.ridge import newton_ridge
@@ -322,28 +321,6 @@ def test_weights_that_have_all_but_underflowed_go_to_zero():
     start = np.full(3, 3e-309)
     x = nonnegative_minimiser(np.zeros((3, 3)), np.full(3, 8e5), start, LinearRows.none(3))
     assert_equal(x, 0)
-
-
-# Selected inversion
-
-
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(("count", "size"), [(1, 3), (7, 1), (130, 1), (130, 3)])
-def test_inverse_blocks_are_those_of_the_whole_inverse(rng, form, count, size):
-    matrix = gram_matrix(rng, form, count, size)
-    matrix = rescaled(matrix, matrix.diagonal() ** -0.5)
-    inverse = np.linalg.inv(dense(matrix))
-    expected = [inverse[i : i + size, i : i + size] for i in range(0, count * size, size)]
-    assert_allclose(inverse_blocks(matrix, size), expected, rtol=1e-8, atol=1e-10)
-
-
-@pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
-@pytest.mark.parametrize("correlation", [1.0, 1 + 1e-9])
-def test_only_coincident_atoms_get_a_huge_variance(convert, correlation):
-    matrix = np.array([[1, correlation, 0], [correlation, 1, 0], [0, 0, 1]])
-    variances = inverse_blocks(convert(matrix), 1).ravel()
-    assert variances[:2].min() > 1e7
-    assert variances[2] == pytest.approx(1)
 
 
 # Ridge regression

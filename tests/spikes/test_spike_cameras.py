@@ -1,4 +1,4 @@
-"""Images as cameras give them: the local path, fitted and measured blurs, uneven light, and whole movies."""
+"""Images as cameras give them: the estimator, fitted and measured blurs, uneven light, and whole movies."""
 
 import pickle
 
@@ -9,7 +9,8 @@ from scipy.optimize import least_squares, linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 import mfldkit as mk
-from mfldkit._fields.spikes import frame_copies, frames
+from mfldkit._fields.images import frame_copies
+from mfldkit._inference.thresholds import false_alarm_level
 
 pytestmark = pytest.mark.filterwarnings("error::mfldkit.ResidualWarning")
 
@@ -38,17 +39,7 @@ def jaccard(found, truth):
     return count / (len(found) + len(truth) - count)
 
 
-@pytest.fixture
-def searched_fully(monkeypatch):
-    def fit(*arguments, **options):
-        with monkeypatch.context() as patch:
-            patch.setattr(frames, "_suits_local_path", lambda *_: False)
-            return mk.deconvolve(*arguments, **options)
-
-    return fit
-
-
-# The two searches are one estimator.
+# The estimator, against independent references.
 
 
 @pytest.mark.parametrize(
@@ -63,12 +54,13 @@ def searched_fully(monkeypatch):
     ],
     ids=str,
 )
-def test_the_local_path_gives_the_table_of_the_full_search(shape, options, searched_fully):
+def test_the_table_is_that_of_the_convex_problem_after_its_refit(shape, options):
     image, _ = camera(1, shape, count=8)
     image = options.get("gain", 1) * image + options.get("offset", 0)
     image.flat[::37] = np.nan
-    local, full = mk.deconvolve(image, 1.3, **options), searched_fully(image, 1.3, **options)
-    assert "result" not in vars(local) and "result" in vars(full)
+    local = mk.deconvolve(image, 1.3, **options)
+    assert "result" not in vars(local)
+    full = mk.deconvolve(image, 1.3, penalty=local.penalty, **options)
     ours, theirs = matched(local.positions, full.positions)
     assert len(ours) == len(local) == len(full) >= 7
     assert (np.abs(local.positions[ours] - full.positions[theirs]) < 0.1 * full.position_errors[theirs]).all()
@@ -78,20 +70,83 @@ def test_the_local_path_gives_the_table_of_the_full_search(shape, options, searc
         assert_allclose(getattr(local, name)[ours], getattr(full, name)[theirs], rtol=0.08)
     assert_array_equal(local.unresolved[ours], full.unresolved[theirs])
     assert_allclose(local.noise, full.noise, rtol=0.05)
-    assert 0.7 < local.penalty / full.penalty < 1.05  # the path stops up to a third above its aim
     assert_allclose(local.model, full.model, rtol=0.01)
     assert local.result.gap_is_proven and local.result.gap <= 1e-6
 
 
-def test_both_searches_keep_the_same_spots_at_the_threshold(searched_fully):
-    counts = []
+def least_squares_fit(image, places, heights, sigma, weights=1.0):
+    """SciPy's, from those spots on a constant, in each channel: positions, amplitudes, errors and χ²."""
+    shape, count = image.shape[: places.shape[1]], len(places)
+    pixels = image.reshape(np.prod(shape), -1)
+
+    def residual(p):
+        units = np.transpose(
+            [gaussians(shape, [place], 1, sigma).ravel() for place in p[: places.size].reshape(places.shape)]
+        )
+        return (
+            np.sqrt(weights)
+            * (np.c_[units, np.ones(len(pixels))] @ p[places.size :].reshape(count + 1, -1) - pixels)
+        ).ravel()
+
+    joint = least_squares(
+        residual, np.r_[places.ravel(), np.ravel(heights), np.median(pixels, axis=0)], xtol=1e-12
+    )
+    variance = 2 * joint.cost / (image.size - len(joint.x))
+    errors = np.sqrt(variance * np.linalg.inv(joint.jac.T @ joint.jac).diagonal())
+    split = places.size, places.size + np.size(heights)
+    return *np.split(joint.x, split)[:2], *np.split(errors, split)[:2], 2 * joint.cost
+
+
+@pytest.mark.parametrize("shape", [(150,), (26, 30), (10, 12, 14)], ids=str)
+@pytest.mark.parametrize("kind", ["bright", "signed", "channels", "weighted"])
+def test_the_table_is_that_of_least_squares_from_the_truth(shape, kind):
+    rng = np.random.default_rng(3)
+    truth = rng.uniform(1, np.subtract(shape, 2), (6, len(shape)))
+    heights = rng.uniform(1, 2, (6, 3 if kind == "channels" else 1))
+    if kind in ("signed", "channels"):
+        heights *= rng.choice([-1, 1], heights.shape)
+    weights = rng.uniform(0.3, 3, (np.prod(shape), 1)) if kind == "weighted" else 1.0
+    image = np.stack([gaussians(shape, truth, channel, 1.3).ravel() for channel in heights.T], axis=1)
+    image = (image + 5 + rng.normal(0, 0.02, image.shape) / np.sqrt(weights)).reshape(*shape, -1)
+    options = {"nonnegative": False} if kind == "signed" else {}
+    options |= {"sample_weight": weights.reshape(shape)} if kind == "weighted" else {}
+    fit = mk.deconvolve(image, 1.3, channels=True, **options)
+
+    places, sizes, place_errors, size_errors, _ = least_squares_fit(image, truth, heights, 1.3, weights)
+    order = cdist(places.reshape(truth.shape), fit.positions).argmin(axis=1)
+    assert len(fit) == 6
+    assert (np.abs(fit.positions[order].ravel() - places) < 0.02 * place_errors).all()
+    assert (np.abs(fit.amplitudes[order].ravel() - sizes) < 0.02 * size_errors).all()
+    assert_allclose(fit.position_errors[order].ravel(), place_errors, rtol=0.01)
+    assert_allclose(fit.amplitude_errors[order].ravel(), size_errors, rtol=0.01)
+
+
+def test_a_complex_image_is_two_channels():
+    rng = np.random.default_rng(0)
+    truth, heights = np.array([(6.2, 7.1), (8.0, 9.3), (15.5, 4.8)]), np.array([2j, 1 + 1j, -1.2])
+    image = gaussians((20, 16), truth, heights, 1.2) + rng.normal(1, 0.02, (20, 16, 2)) @ [1, 1j]
+    fit, parts = (
+        mk.deconvolve(image, 1.2),
+        mk.deconvolve(np.dstack([image.real, image.imag]), 1.2, channels=True),
+    )
+    assert_allclose(fit.amplitudes, heights, atol=0.1)
+    assert_allclose(fit.amplitudes, parts.amplitudes @ [1, 1j])
+    assert_allclose(fit.amplitude_errors[[0, 2]], parts.amplitude_errors[[0, 2], [1, 0]], rtol=0.03)
+    assert_allclose(fit.model, parts.model @ [1, 1j])
+    assert fit.background == pytest.approx([1 + 1j], abs=0.01) and fit.result.gap <= 1e-6
+
+
+def test_a_spot_at_the_threshold_is_kept_by_its_likelihood_ratio():
+    truth = np.array([(11.3, 12.6)])
+    level = false_alarm_level(1e-3, np.full(2, 24 / (1.3 * np.sqrt(2))), 1, one_sided=True)
+    found, expected = [], []
     for seed in range(12):
-        rng = np.random.default_rng(seed)
-        image = gaussians((24, 24), [(11.3, 12.6)], 1.9, 1.3) + rng.standard_normal((24, 24))
-        counts.append([len(mk.deconvolve(image, 1.3)), len(searched_fully(image, 1.3))])
-    local, full = np.transpose(counts)
-    assert np.sum(local != full) <= 1  # one spot here is significant only without photon weights
-    assert 2 <= local.sum() <= 10
+        image = gaussians((24, 24), truth, 1.9, 1.3) + np.random.default_rng(seed).standard_normal((24, 24))
+        found.append(len(mk.deconvolve(image, 1.3)))
+        chi_square = least_squares_fit(image, truth, [1.9], 1.3)[-1]
+        expected.append((image.size - 4) * np.log(image.size * image.var() / chi_square) > level)
+    assert np.sum(np.not_equal(found, expected)) <= 1  # one may be significant only without photon weights
+    assert 2 <= sum(found) <= 10
 
 
 def test_a_crowded_frame():

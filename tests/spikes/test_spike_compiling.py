@@ -9,11 +9,11 @@ import sys
 import numba
 import pytest
 
-from mfldkit._fields.spikes.local import compiled, machine_code
+from mfldkit._fields.images import compiled, machine_code
 from mfldkit._support import deadline
 
 KERNEL = """
-from mfldkit._fields.spikes.local.compiled import compiled
+from mfldkit._fields.images.compiled import compiled
 from {} import {}
 @compiled
 def {}(x):
@@ -157,7 +157,7 @@ def test_compiling_that_has_begun_is_finished(installed, monkeypatch):
 def test_a_first_small_image_compiles_nothing(tmp_path):
     code = """
 import numpy as np, mfldkit as mk
-from mfldkit._fields.spikes.local import compiled
+from mfldkit._fields.images import compiled
 compiled.time.thread_time = lambda: 0.0
 rows, columns = np.indices((32, 40))
 light = 30 + 500 * np.exp(-((rows - 9.4) ** 2 + (columns - 27.8) ** 2) / 4)

@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import autograd.numpy as anp
 import numpy as np
@@ -13,7 +12,6 @@ import pytest
 from spike_models import spots, tones
 
 import mfldkit as mk
-from mfldkit._fields.spikes import removal
 
 IMAGE = spots((14, 14), [[6.3, 7.1]], [30], 1.2) + np.random.default_rng(0).normal(size=(14, 14))
 IS_BAD = np.arange(196).reshape(14, 14) == 30
@@ -100,20 +98,6 @@ def test_a_fit_whose_features_hold_a_lock_keeps_its_numbers():
 def test_a_pickle_keeps_a_lambda():
     loaded = pickle.loads(pickle.dumps(own_fit(lambda points: bumps(points))))
     assert loaded.certificate([20.3]) == pytest.approx(1)
-
-
-def test_one_partner_takes_the_shares_of_two_leaving_atoms(monkeypatch):
-    atoms = SimpleNamespace(points=np.array([[0.0], [1], [2]]), weights=np.array([[1.0], [10], [2]]))
-    tests = SimpleNamespace(
-        correlations=np.full(3, 0.9),
-        partners=np.array([1, 0, 1]),
-        cancelling=np.zeros(3, bool),
-        substitution=np.full(3, 0.5),
-    )
-    monkeypatch.setattr(removal, "_merged_positions", lambda *_: (np.ones((2, 1)), np.zeros(2, bool)))
-    monkeypatch.setattr(removal, "refit", lambda regression, points, weights, near: weights)
-    weights = removal.refit_without(SimpleNamespace(nonnegative=False), atoms, tests, np.array([0, 2]))
-    assert weights.ravel().tolist() == [0, 11.5, 0]
 
 
 def test_a_first_fit_does_not_wait_for_scipy_signal():

@@ -9,9 +9,8 @@ import pytest
 from spike_models import gaussians, scene, tones
 
 import mfldkit as mk
-from mfldkit._fields.spikes import frames, report
-from mfldkit._fields.spikes.local import frame
-from mfldkit._fields.spikes.local.joint import JointSystem
+from mfldkit._fields.images import frames
+from mfldkit._fields.images.joint import JointSystem
 from mfldkit._inference.dense.refit import Tangent
 from mfldkit._runs.facade import Finisher
 from mfldkit._support import deadline, progress
@@ -43,21 +42,14 @@ def test_no_refit_starts_after_the_deadline_wherever_it_falls(name, ticks, monke
     with warnings.catch_warnings(action="ignore", category=mk.ResidualWarning):
         FITS[name](max_time=1e9)
     needed = next(ticks)
-    slide = Finisher.slide
     late = []
-
-    def watched(*arguments, **options):
-        late.append(deadline.seconds_left() < -1)
-        return slide(*arguments, **options)
-
-    monkeypatch.setattr(Finisher, "slide", watched)
     moved = Tangent.moved
     monkeypatch.setattr(
         Tangent, "moved", lambda *given: late.append(deadline.seconds_left() < -1) or moved(*given)
     )
-    step = JointSystem.step
+    step = JointSystem.solver
     monkeypatch.setattr(
-        JointSystem, "step", lambda *given: late.append(deadline.seconds_left() < -1) or step(*given)
+        JointSystem, "solver", lambda *given: late.append(deadline.seconds_left() < -1) or step(*given)
     )
     for limit in (1, needed // 3, needed - 4):
         with pytest.warns(mk.ConvergenceWarning, match="max_time") as caught:
@@ -68,11 +60,8 @@ def test_no_refit_starts_after_the_deadline_wherever_it_falls(name, ticks, monke
     assert late and not any(late)
 
 
-@pytest.mark.parametrize("is_local", [True, False])
-def test_costly_errors_are_left_out_after_the_deadline(is_local, ticks, monkeypatch):
-    monkeypatch.setattr(frames, "_suits_local_path", lambda *_: is_local)
-    monkeypatch.setattr(report, "_QUICK_WORK", 1)
-    monkeypatch.setattr(frame, "_QUICK_SPOTS", 1)
+def test_costly_errors_are_left_out_after_the_deadline(ticks, monkeypatch):
+    monkeypatch.setattr(frames, "_QUICK_SPOTS", 1)
     assert np.isfinite(FITS["image"](max_time=1e9).position_errors).all()
     with pytest.warns(mk.ConvergenceWarning, match="max_time"):
         fit = FITS["image"](max_time=next(ticks) - 4)

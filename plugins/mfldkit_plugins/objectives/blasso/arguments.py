@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mfldkit.interfaces import Array, on_host, real_array
+from mfldkit_plugins.objectives.blasso.background import orthonormal_columns
 
 _NARROWEST_BLUR = 0.2  # in pixels: a narrower spot all but vanishes when it lies between two pixels
 
@@ -75,3 +76,12 @@ def background_columns(background: Array | str | None, sites: Array, shape: tupl
     if given not in column_shapes and given[:-1] not in column_shapes:
         raise ValueError(f"background must have a row for each of {count} samples, got shape {given}")
     return background.reshape(count, background.size // count)
+
+
+def image_columns(background: ArrayLike | None, sides: tuple[int, ...]) -> tuple[Array, Array]:
+    """`orthonormal_columns` of the `background` that a user gave for an image with those sides."""
+    sites = np.indices(sides).reshape(len(sides), -1).T
+    columns = background_columns(own_background(background), sites, sides)
+    if np.iscomplexobj(columns):
+        raise TypeError("background must be real numbers for an image")
+    return orthonormal_columns(columns)

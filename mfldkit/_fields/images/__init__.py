@@ -1,0 +1,20 @@
+"""Spots in images and movies. They are chosen by _inference/selection.py, on compiled kernels.
+
+    spots         `deconvolve`, its checks, and what it builds: model, with blurs and backgrounds
+    frames        one frame from its pixels (posing) to its table (fits); review, spot_tests, causes test it
+    frame_fit     the spots of a frame as the selection sees them. Start reading there.
+      peaks         the scan for new spots
+      groups        a spot's test, by refits of its neighbours alone
+      noise         the first estimate of the noise, and photon noise
+      scene         one model of a frame, which refit moves by the steps of joint and bands
+      stamps        spots on their pixels, and normal their equations; optics describes the blur to both
+    pool          frames that share widths and a background's scale; calibration starts it
+    stacks        a movie's table; movies reads it, frame_jobs fits it, and frame_copies keeps it for its gaps
+    compiled      when the kernels are compiled; machine_code keeps them on disk
+
+In the kernels every frame has three axes, of which the first ones may have length 1. An image is (q, n), for
+the q real numbers in each of n pixels. A spot is a row of three coordinates and q amplitudes. Its first
+coordinates are not fitted if the frame lacks their axes, unless a depth takes the place of the first.
+
+This file imports nothing, because numba is slow to import and a stored fit does not need it.
+"""

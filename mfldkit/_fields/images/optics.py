@@ -1,0 +1,164 @@
+"""A blur as the kernels take it, cut off where it is lost in the noise, and its matched filters."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mfldkit._fields.images.blurs import Blur
+from mfldkit._fields.images.stamps import VALUE, Stencil, Triple, stamped
+from mfldkit._support.checks import Array
+
+# A matched filter ends at this share of a spot's height, which leaves out under 0.1% of its energy.
+_FILTER_SHARE = 0.01
+# Spots are sought at depths whose normalised blurs are about this far apart.
+_DEPTH_SPACING = 0.4
+
+
+class MatchedFilter(NamedTuple):
+    """A spot on the pixels around it, as kernels whose correlations, one after another, are that with it."""
+
+    factors: list[Array]
+    depth: float
+
+
+@dataclass(frozen=True)
+class Optics:
+    """A blur on frames of one shape. A depth is counted in the planes of the spline's table."""
+
+    blur: Blur
+    sides: tuple[int, ...]
+    is_signed: bool
+    _stencils: dict[int, Stencil] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def box(self) -> Array:
+        """The whole frame, with three axes."""
+        return np.array([(0, 0, 0), self.shape], np.int64)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """The frame's, with three axes."""
+        return (1,) * (3 - len(self.sides)) + self.sides
+
+    @cached_property
+    def longest_axis(self) -> int:
+        """Among the three."""
+        return int(np.argmax(self.shape))
+
+    @cached_property
+    def first(self) -> int:
+        """The first of a spot's three coordinates that is fitted."""
+        return 3 - len(self.sides) - (self.blur.depths is not None)
+
+    def positions(self, spots: Array) -> Array:
+        """The coordinates of spots as the user knows them, (k, D)."""
+        if self.blur.spline is None or self.blur.depths is None:
+            return spots[:, self.first : 3]
+        intercept, slope = self.blur.spline.depth_scale
+        return np.c_[spots[:, 1:3], ((spots[:, 0] - intercept) / slope).clip(*self.blur.depths[[0, -1]])]
+
+    def position_errors(self, errors: Array) -> Array:
+        """Likewise for the standard errors of the fitted coordinates."""
+        if self.blur.spline is None or self.blur.depths is None:
+            return errors
+        return np.c_[errors[:, 1:], errors[:, 0] / self.blur.spline.depth_scale[1]]
+
+    def coordinates(self, positions: Array) -> Array:
+        """The inverse of `positions`, (k, 3)."""
+        if self.blur.spline is None or self.blur.depths is None:
+            return np.c_[np.zeros((len(positions), self.first)), positions]
+        intercept, slope = self.blur.spline.depth_scale
+        return np.c_[intercept + slope * positions[:, 2], positions[:, :2]]
+
+    def stencil(self, share: float) -> Stencil:
+        """The blur, cut off where it is below that share of its height, rounded down to a power of 2."""
+        exponent = math.floor(math.log2(share))
+        if exponent not in self._stencils:
+            sides = np.minimum(self._window(2.0**exponent), self.shape).tolist()
+            self._stencils[exponent] = self._whole._replace(sides=tuple(sides))
+        return self._stencils[exponent]
+
+    def overlaps(self, stencil: Stencil) -> Array:
+        """The distances, (3,), at which two spots have a correlation as low as the stencil's tail."""
+        is_cut = np.less(stencil.sides, self.shape)
+        return np.where(is_cut, np.subtract(stencil.sides, 1) * math.sqrt(0.5), np.inf)
+
+    @cached_property
+    def _whole(self) -> Stencil:
+        spline = self.blur.spline
+        lower, upper = self.coordinates(np.array(self.blur.bounds(self.sides))).tolist()
+        table = np.zeros((0, 0, 0))
+        centre = steps = (0.0, 0.0, 0.0)
+        widths = _triple(self.blur.widths, 1.0)
+        if spline is not None:
+            table = spline.table.reshape((1, 1, *spline.table.shape)[-3:])
+            centre = _triple(spline.centre, 0.0)
+            steps = _triple(spline.oversampling, -1.0)
+            # The widths of the Gaussian that spreads as far as the blur does, lobes included.
+            spreads = [np.average(distances**2, weights=shares**2) for distances, shares in self._envelopes]
+            depth_step = (upper[0] - lower[0]) / self._n_depths if self.blur.depths is not None else 1.0
+            widths = _triple(np.maximum(np.sqrt(2 * np.array(spreads)), self.blur.widths), depth_step)
+        return Stencil(
+            self.first, self.is_signed, (1, 1, 1), widths, tuple(lower), tuple(upper), table, centre, steps
+        )
+
+    @cached_property
+    def _envelopes(self) -> list[tuple[Array, Array]]:
+        """For each axis of a measured blur, its samples' distances from the source and their top share."""
+        spline = self.blur.spline
+        assert spline is not None
+        axes = tuple(range(1, spline.samples.ndim))
+        shares = np.abs(spline.samples) / spline.samples.max(axis=axes, keepdims=True)
+        envelopes = []
+        for axis, factor in zip(axes, spline.oversampling, strict=True):
+            side = shares.shape[axis]
+            distances = np.abs(np.arange(side) - (side - 1) / 2) / factor
+            envelopes.append((distances, np.moveaxis(shares, axis, 0).reshape(side, -1).max(axis=1)))
+        return envelopes
+
+    def _window(self, share: float) -> Array:
+        """The odd sides, (3,), outside which a spot anywhere in the middle pixel is below that share."""
+        spline = self.blur.spline
+        radii = self.blur.widths * math.sqrt(-2 * math.log(share))
+        if spline is not None:
+            for axis, (distances, shares) in enumerate(self._envelopes):
+                # Beyond its last sample a spline rings, and each further one is a quarter of the one before.
+                ringing = math.log(max(shares[0], shares[-1], share) / share, 4)
+                radii[axis] = distances[shares >= share].max() + (1 + ringing) / spline.oversampling[axis]
+            radii = np.minimum(radii, spline.radii)
+        return 2 * np.rint(_triple(radii, 0.0)).astype(int) + 1
+
+    @property
+    def _n_depths(self) -> int:
+        return 1 if self.blur.depths is None else math.ceil(self.blur.depth_extent / _DEPTH_SPACING) or 1
+
+    @cached_property
+    def filters(self) -> list[MatchedFilter]:
+        """Enough filters to match a spot at any depth."""
+        sides = np.minimum(self._window(_FILTER_SHARE), 2 * self.box[1] - 1)
+        stencil = self._whole._replace(sides=tuple(sides.tolist()))
+        spots = np.tile([*(sides // 2), 1.0], (self._n_depths, 1))
+        if self.blur.depths is not None:
+            spots[:, 0] = np.linspace(stencil.lower[0], stencil.upper[0], 2 * len(spots) + 1)[1::2]
+        shapes = stamped(stencil, np.array([(0, 0, 0), sides]), spots).shapes[..., VALUE].reshape(-1, *sides)
+        if self.blur.spline is not None:
+            return [
+                MatchedFilter([shape.copy()], depth) for shape, depth in zip(shapes, spots[:, 0], strict=True)
+            ]
+        # A Gaussian's factors are its profiles along the axes.
+        lines = [shapes[0].sum(tuple({0, 1, 2} - {axis}), keepdims=True) for axis in range(self.first, 3)]
+        return [MatchedFilter([line / line.max() for line in lines], 0.0)]
+
+    @cached_property
+    def spot_area(self) -> float:
+        """(Σ φ)² / Σ φ²: the number of pixels in a flat spot that is as hard to tell from a background."""
+        return math.prod(each.sum() ** 2 / np.sum(each**2) for each in self.filters[0].factors)
+
+
+def _triple(values: Array, fill: float) -> Triple:
+    """One number for each axis of the image, with `fill` for the coordinates before them."""
+    first, second, third = [float(fill)] * (3 - len(values)) + values.tolist()
+    return first, second, third
