@@ -51,7 +51,7 @@ class Observations:
     def model_fields(self) -> dict[str, Any]:
         """The fields of a `DenseModel` that follow from the data."""
         rounding = 0.0
-        loss = self._dense_loss()
+        loss = self.dense_loss()
         if loss.is_quadratic:
             signal = np.max(self._without_atoms.gradient * self._without_atoms.residual)
             rounding = rounding_variance(float(signal), float(np.max(self.weights * self.target**2)))
@@ -63,7 +63,8 @@ class Observations:
             "rounding_variance": rounding,
         }
 
-    def _dense_loss(self) -> DenseLoss:
+    def dense_loss(self) -> DenseLoss:
+        """The objective's loss, of rows."""
         if isinstance(self._loss, LikelihoodWithBackground):
             return Likelihood(_Transposed(self._loss), self.weights)
         if (self.weights == 1).all():
@@ -100,8 +101,10 @@ class Observations:
         coefficients = self.layout.unfold_coefficients(self._loss.given(solution.background.T))
         return coefficients.reshape(-1, *self.layout.channel_shape) if len(coefficients) else None
 
-    def residual(self, fit: DenseFit, order: Array | slice = slice(None), *, is_signed: bool) -> Residual:
-        """What the tests look at, with the samples in that `order`.
+    def residual(
+        self, fit: DenseFit, values: Array, order: Array | slice = slice(None), *, is_signed: bool
+    ) -> Residual:
+        """What the tests look at, from the residual's `values`, (C, n), with the samples in that `order`.
 
         The noise may grow with the atoms' sum if that `is_signed`, and otherwise with its size.
         """
@@ -118,7 +121,7 @@ class Observations:
         data = self.layout.fold(self.data).T
         return scaled_residual(
             laid_out(np.where(is_present, data, np.nan)),
-            laid_out(np.where(is_present, data - self._offset - prediction, 0)),
+            laid_out(np.where(is_present, values, 0)),
             signal,
             laid_out(self.weights),
             light=signal if is_signed else np.abs(signal),

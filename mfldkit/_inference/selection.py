@@ -33,7 +33,7 @@ F = TypeVar("F", bound=Fit)
 
 # Wald's statistic only approximates the likelihood ratio, so atoms up to this multiple get the full test.
 _DOUBTFUL_MULTIPLE = 1.5
-# A new estimate of the noise can undo the last round's change. This many rounds with no growth end that.
+# A new estimate of the noise can undo the last round's change. This many rounds that only regain atoms end that.
 _PATIENCE = 8
 # In χ². Two fits that differ by less are equally good, and the first is kept.
 _LEAST_ADVANTAGE = 1.0
@@ -91,7 +91,7 @@ class Selection(Generic[F]):
             fit = self._grown(self._without_doubtful(refit), self.level, most)
             if len(fit) == len(refit) and self.advantage(fit, refit) < _LEAST_ADVANTAGE:
                 break
-            idle_rounds = 0 if len(fit) > largest else idle_rounds + 1
+            idle_rounds += len(refit) <= len(fit) <= largest
             largest = max(largest, len(fit))
         return fit
 

@@ -11,6 +11,8 @@ from mfldkit._support.checks import Array, real_array
 SHARED_EXTENT = 2.0
 """A range's length in atoms' widths. It is about that of a peak's width over a range of 1 to 20."""
 
+_HOP = 0.25  # of a range
+
 
 @dataclass(frozen=True)
 class SharedParameters:
@@ -45,11 +47,6 @@ class SharedParameters:
         geometric = self.lower * np.exp(place * self._log_ranges)
         return np.where(self.lower > 0, geometric, linear).clip(self.lower, self.upper)
 
-    def starts(self) -> Array:
-        """Places from which a search may start, beside the middle: either side of it in each parameter."""
-        offsets = np.eye(len(self.names)) / 4
-        return 0.5 + np.concatenate([-offsets, offsets])
-
     def slopes(self, place: Array) -> Array:
         """The derivative of each value in its own coordinate of `place`."""
         return np.where(self.lower > 0, self.values(place) * self._log_ranges, self.upper - self.lower)
@@ -57,3 +54,10 @@ class SharedParameters:
     @property
     def _log_ranges(self) -> Array:
         return np.log(np.divide(self.upper, self.lower, out=np.ones(len(self.names)), where=self.lower > 0))
+
+
+def hops_from(place: Array) -> Array:
+    """Other places from which to search: on either side in each parameter, as far as its range allows."""
+    offsets = _HOP * np.eye(len(place))
+    hops = (place + np.concatenate([-offsets, offsets])).clip(0, 1)
+    return np.asarray(hops[(hops != place).any(axis=1)])

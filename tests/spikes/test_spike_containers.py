@@ -125,9 +125,10 @@ def test_real_amplitudes_of_complex_data_have_a_real_background(options, with_in
     assert np.r_[fit.amplitudes, fit.background] == pytest.approx(expected, abs=1e-6)
 
 
-def test_a_result_that_single_precision_keeps_from_converging_is_reported():
-    jnp = pytest.importorskip("jax.numpy")
-    features = mk.from_jax(lambda points: jnp.exp(-(((T - points) / 3) ** 2)))
+def test_a_result_that_rounded_features_keep_from_converging_is_reported():
+    def features(points):
+        return bumps(np.asarray(points)).round(4)
+
     y = [1, 0.6] @ bumps(np.array([[20.3], [24.1]])) + np.random.default_rng(0).normal(0, 1e-3, 60)
     fit = mk.recover(y, features, mk.manifold("box", 0, 59))
     with pytest.warns(mk.ConvergenceWarning, match="stalled.*single precision"):

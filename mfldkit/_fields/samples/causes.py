@@ -4,7 +4,7 @@ import numpy as np
 
 from mfldkit._fields.observations import Observations
 from mfldkit._inference.arguments import SelectionRule
-from mfldkit._inference.dense.fit import DenseFit
+from mfldkit._inference.dense.fit import LONG_CHAIN, DenseFit
 from mfldkit._inference.dense.report import leftover_atom
 from mfldkit._inference.protocol import CLOSE_CORRELATION
 from mfldkit._inference.residuals import causes
@@ -21,11 +21,9 @@ from mfldkit._inference.residuals.residual import LEAST_FREEDOM, scaled_residual
 from mfldkit._inference.residuals.sample_tests import sample_tests
 from mfldkit._inference.tables import Finding
 
-# The atoms come in clusters if this share of them is close to another. That counts from this many atoms,
-# since a few decays or wide peaks are always alike.
+# The atoms come in clusters if this share of them is close to another.
 _CLUSTERED_SHARE = 0.7
-_FEWEST_CLUSTERED = 6
-# That many stand for a background if their sum is even over this share of each axis.
+# Twice as many as make a chain stand for a background if their sum is even over this share of each axis.
 _CARPET_SHARE = 0.3
 
 _WORDS = Wording(
@@ -65,7 +63,7 @@ def sample_findings(
 
 
 def _survey(fit: DenseFit, observations: Observations, rule: SelectionRule, gain: float) -> Survey:
-    residual = observations.residual(fit, is_signed=False)
+    residual = observations.residual(fit, observations.target - fit.solution.prediction, is_signed=False)
     if residual.is_negligible:
         return {}
     survey = sample_tests(residual) | noise_tests(residual, atoms_are_smooth=True)
@@ -75,9 +73,10 @@ def _survey(fit: DenseFit, observations: Observations, rule: SelectionRule, gain
         survey["level"] = count_noise_test(counts, means, observations.weights, residual.freedom)
     elif rule.noise is not None:
         survey["level"] = given_noise_test(residual, fit.misfit.value, rule.noise)
-    if len(fit) >= _FEWEST_CLUSTERED:
+    if len(fit) >= LONG_CHAIN:
         is_clustered = fit.pairs.likeness.max(axis=1) > CLOSE_CORRELATION
         survey["clusters"] = Evidence(count=int(is_clustered.mean() > _CLUSTERED_SHARE))
+    if len(fit) >= 2 * LONG_CHAIN:
         survey["carpet"] = carpet_test(residual, _CARPET_SHARE * np.array(residual.data.shape[:-1]))
     return survey
 

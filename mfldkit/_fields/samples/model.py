@@ -23,6 +23,9 @@ from mfldkit._support.checks import Array
 
 # Of an atom's width. The differences then err by 2e-8, or by 3e-4 for features in single precision.
 _DIFFERENCE_STEP = 3e-4
+# If they err by more, the features are noisy or this atom is narrow, and other steps are tried.
+_LARGEST_ERROR = 0.01
+_OTHER_STRETCHES = (1 / 30, 10, 100)
 # The atoms change little within one of this many parts of a shared parameter's range, so one scan serves it.
 _SCANNED_PLACES = 8
 # In standard errors of a correlation. One clean fit in a thousand then asks the convex problem in vain.
@@ -64,19 +67,31 @@ class FeatureModel(DenseModel):
         length = atoms.shape[2]
         if not count:
             return np.zeros((channels, len(place), length))
-        lower, upper, steps = self._steps
-        size = len(lower)
-        moved = np.minimum(np.maximum(points.reshape(count, 1, 1, size) + steps, lower), upper)
-        around = self.atoms(layout.at(moved.reshape(-1, *points.shape[1:]))).reshape(
-            count, 2, size, -1, length
-        )
-        distances = np.einsum("kdd->kd", moved[:, 0] - moved[:, 1])
-        factors = weights[:, :, None, None] / np.where(distances > 0, distances, np.inf)[..., None, None]
-        jacobian = (factors @ (around[:, 0] - around[:, 1])).reshape(channels, count * size, length)
+        slopes, error = self._slopes(layout, atoms, 1.0)
+        for stretch in _OTHER_STRETCHES if error > _LARGEST_ERROR else ():
+            slopes, error = min(
+                (slopes, error), self._slopes(layout, atoms, stretch), key=lambda each: each[1]
+            )
+        jacobian = (weights[:, :, None, None] @ slopes).reshape(channels, points.size, length)
         if len(place):
             jacobian = np.concatenate([jacobian, self._shared_slopes(layout, weights)], axis=1)
         # Where a step leaves the function's domain, the axis offers no way to move.
         return jacobian if math.isfinite(jacobian.sum()) else np.nan_to_num(jacobian, posinf=0, neginf=0)
+
+    def _slopes(self, layout: Layout, atoms: Array, stretch: float) -> tuple[Array, float]:
+        """The derivatives, (k, D, P, n), and their relative error, which the second difference shows."""
+        lower, upper, steps = self._steps
+        count, parts, length = atoms.shape
+        wanted = layout.points.reshape(count, 1, 1, -1) + stretch * steps
+        moved = np.minimum(np.maximum(wanted, lower), upper)
+        around = self.atoms(layout.at(moved.reshape(-1, *layout.points.shape[1:])))
+        ahead, behind = around.reshape(count, 2, -1, parts, length).swapaxes(0, 1)
+        changes = ahead - behind
+        is_central = (moved == wanted).all(axis=(1, 3))
+        bends = (ahead + behind - 2 * atoms[:, None])[is_central]
+        distances = np.einsum("kdd->kd", moved[:, 0] - moved[:, 1])
+        slopes = changes / np.where(distances > 0, distances, np.inf)[..., None, None]
+        return slopes, math.sqrt((np.vdot(bends, bends) + TINY) / (np.vdot(changes, changes) + TINY))
 
     @cached_property
     def _steps(self) -> tuple[Array, Array, Array]:

@@ -20,7 +20,7 @@ from mfldkit._inference.dense.report import DenseErrors, flags
 from mfldkit._inference.fits import SpikeFit
 from mfldkit._inference.outcome import OUT_OF_TIME, warn_caller
 from mfldkit._inference.selection import Selection
-from mfldkit._inference.shared import SHARED_EXTENT, SharedParameters
+from mfldkit._inference.shared import SHARED_EXTENT, SharedParameters, hops_from
 from mfldkit._inference.tables import Finding
 from mfldkit._inference.thresholds import false_alarm_level
 from mfldkit._interfaces.manifold import Manifold
@@ -200,7 +200,7 @@ def _start(model: FeatureModel, rule: SelectionRule) -> DenseFit:
     background = model.observations.first_background
     start = DenseFit.empty(model, level, np.full(size, 0.5), background)
     rule.require_samples("y", model.n_samples, start.misfit)
-    for place in model.parameters.starts():
+    for place in hops_from(start.solution.layout.place):
         if is_out_of_time():
             break
         other = DenseFit.empty(model, level, place, background)

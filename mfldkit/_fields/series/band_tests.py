@@ -35,11 +35,10 @@ _CELLS_PER_LINE = 2
 
 def band_tests(fit: SeriesFit) -> Survey:
     """The effect of "outside band" is that line's frequency."""
-    record, observations = fit.model.record, fit.model.observations
-    residual = WeightedSeries.of(record, record.data - observations.in_shape(fit.solution.prediction))
+    residual = WeightedSeries.of(fit.model.record, fit.model.samples(fit.unforeseen))
     (lower, *_), (upper, *_), _ = fit.model.manifold.coordinates()
     is_quiet = False
-    if (upper - lower) * residual.span >= _FEW_CELLS + _CELLS_PER_LINE * len(fit):
+    if (upper - lower) * residual.span >= _FEW_CELLS + _CELLS_PER_LINE * len(fit) and not fit.has_memory:
         is_quiet = residual.periodogram(lower, upper)[1].mean() < _QUIET_SHARE * residual.flat_power
     survey = {"quiet band": Evidence(count=int(is_quiet))}
     frequency = _WiderSearch(fit, residual, (lower, upper)).line_outside()
@@ -77,10 +76,10 @@ class _WiderSearch:
         lower, upper = self._band
         if not self._lowest < self._highest or (lower <= self._lowest and self._highest <= upper):
             return None
-        if not self._is_even:
+        if not (self._is_even or self._fit.has_memory):
             model = self._fit.model
             floor = self._fit.solution.without(np.arange(len(self._fit))).prediction
-            data = WeightedSeries.of(model.record, model.record.data - model.observations.in_shape(floor))
+            data = WeightedSeries.of(model.record, model.samples(model.observations.target - floor))
             frequency = self._better_line(data)
             if frequency is not None or not len(self._fit):
                 return frequency

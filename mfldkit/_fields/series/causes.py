@@ -60,7 +60,7 @@ def series_findings(fit: SeriesFit) -> tuple[Finding, ...]:
 
 def _survey(fit: SeriesFit) -> Survey:
     record = fit.model.record
-    residual = fit.model.observations.residual(fit, record.order, is_signed=True)
+    residual = fit.model.observations.residual(fit, fit.unforeseen, record.order, is_signed=True)
     survey = line_tests(fit, residual) | {"merged": Evidence(count=len(fit.merged_places))}
     if residual.is_negligible:
         return survey

@@ -89,21 +89,21 @@ def colour_of(
         power /= response(cells / span)
         power /= power.mean()
 
-    is_coloured = response is None and abs(neighbour_score(record, pulls)) > COLOUR_SCORE
-    quantiles = np.full(len(centres), 0.5)
-    if is_coloured:
-        n_lines = np.diff(np.searchsorted(np.sort(lines) * span, [starts, stops]), axis=0)[0]
-        quantiles = np.minimum(0.5 + n_lines / (stops - starts), _HIGHEST_QUANTILE)
     freedom = 2 * pulls.shape[1]  # of the χ² variable that the power of white noise is
-    ratios = _quantiles(power, *np.searchsorted(cells, [starts, stops]), quantiles)
-    ratios *= freedom / chdtri(freedom, 0.5)
-
+    power *= freedom / chdtri(freedom, 0.5)
+    firsts, lasts = np.searchsorted(cells, [starts, stops])
+    ratios = _quantiles(power, firsts, lasts, np.full(len(centres), 0.5))
     independent = _MEDIAN_EFFICIENCY * (stops - starts)
-    if is_coloured:
-        exponents = level / (2 * independent)
-        return NoiseColour(centres / span, np.maximum(ratios * np.expm1(exponents) / exponents, 1))
-    least = np.maximum(_LEAST_COLOUR, np.exp(_MEDIAN_SCORE / np.sqrt(independent)))
-    return NoiseColour(centres / span, np.where(ratios > least, ratios, 1))
+    is_raised = ratios > np.maximum(_LEAST_COLOUR, np.exp(_MEDIAN_SCORE / np.sqrt(independent)))
+    # A memory has explained why neighbours are alike, so then only the medians can show more colour.
+    is_coloured = abs(neighbour_score(record, pulls)) > COLOUR_SCORE if response is None else is_raised.any()
+    if not is_coloured:
+        return NoiseColour(centres / span, np.where(is_raised, ratios, 1))
+
+    n_lines = np.diff(np.searchsorted(np.sort(lines) * span, [starts, stops]), axis=0)[0]
+    ratios = _quantiles(power, firsts, lasts, np.minimum(0.5 + n_lines / (stops - starts), _HIGHEST_QUANTILE))
+    exponents = level / (2 * independent)
+    return NoiseColour(centres / span, np.maximum(ratios * np.expm1(exponents) / exponents, 1))
 
 
 def _window_centres(lowest: float, highest: float, widest: float) -> Array:

@@ -131,7 +131,7 @@ def _false_alarms(fit: SeriesFit) -> Array:
     rises = pairs.rises.copy()
     # Wald's statistic understates the likelihood ratio of one of a close pair.
     for index in np.flatnonzero(pairs.is_close & (rises < fit.misfit.rise_at(2 * fit.level))):
-        fewer = fit.at(fit.solution.without(index))
+        fewer = fit.at(fit.solution.without(int(index)))
         rises[index] = (fewer.misfit.value - fit.misfit.value) / pairs.noise_ratios[index]
     n_weights = fit.model.n_channels * fit.model.n_parts
     return false_alarm_probabilities(fit.misfit.ratio(rises), fit.model.record.extents, n_weights)

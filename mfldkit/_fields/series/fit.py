@@ -2,7 +2,8 @@
 
 The first fit has white noise and a constant, so clean data never meet anything else. A drift then shows as
 slow lines, or is left in the residual. Each rival explains it otherwise, and the loop keeps the fit of least
-χ² + level · lines + charge, where every further term of the trend or the memory has its charge.
+χ² + level · lines + charge. Each term of a trend has its charge. An autoregression has none, so a line must
+reach the level against it too, but it is tried only where neighbours in the residual are alike.
 """
 
 import math
@@ -12,7 +13,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, ndtri
 
 from mfldkit._fields.series.aliases import rival_places
 from mfldkit._fields.series.colour import COLOUR_SCORE, neighbour_score
@@ -29,8 +30,12 @@ from mfldkit._support.deadline import is_out_of_time
 
 _SLOW_CYCLES = 3  # a line of fewer, over the whole series, may stand for a trend
 _REFITTED_ALIASES = 3
+# In sparse samples, up to this many lines can hide among one another's aliases.
+_CROWDED_LINES = 5
 # Red noise that leaves a white residual gives no line of this many false-alarm levels.
 _CLEAR_LEVELS = 4
+# In χ². Red and white noise together can imitate any slow line, so they must earn about as much as one.
+_WHITE_CHARGE = 20.0
 
 
 class SeriesFit(DenseFit):
@@ -48,22 +53,51 @@ class SeriesFit(DenseFit):
         """Whether the noise has."""
         return isinstance(self.model.loss, MemoryLoss)
 
+    @cached_property
+    def unforeseen(self) -> Array:
+        """The residual, (C, n). Under a memory, only the part that its neighbours do not foretell."""
+        observations = self.model.observations
+        if not self.has_memory:
+            return observations.target - self.solution.prediction
+        pulls = self.solution.expansion.pulls
+        rest = np.divide(
+            pulls, observations.weights, out=np.zeros(pulls.shape), where=observations.weights > 0
+        )
+        return rest * math.sqrt(2 * self.misfit.value / np.vdot(rest, pulls))
+
     def reweighted(self) -> Self:
-        loss = self.model.loss
-        if not isinstance(loss, MemoryLoss) or (better := loss.suited_to(self.solution.prediction)) is loss:
+        """A memory follows the residual, and ends when neighbours in that are no longer alike."""
+        if not self.has_memory:
             return self
-        return self.at(_remodelled(self.solution, self.model.degree, better))
+        solution = self._under_memory(self.solution, COLOUR_SCORE)
+        if solution is None:
+            solution = _remodelled(self.solution, self.model.degree, self.model.observations.dense_loss())
+        return self if solution.model.loss is self.model.loss else self.at(solution)
 
     def rivals(self) -> Iterator[Self]:
         yield from super().rivals()
         is_noisy = not self.misfit.is_exact
         # The noise comes first, since under the wrong one every further term seems to earn its charge.
         if is_noisy and self.model.given_variance is None and self.misfit.freedom >= LEAST_FREEDOM:
-            yield from self._with_other_noise()
+            yield from self._with_memory()
         if self.model.record.has_free_trend and (trend := self._with_best_trend()) is not None:
             yield trend
         if is_noisy:
             yield from self._at_aliases()
+
+    def doubt(self) -> str | None:
+        """Overlap is no evidence here: the flanks resolve close lines as well as the convex problem does."""
+        is_high = _CROWDED_LINES * self.peaks.falls.max(initial=0.0) > self.misfit.value
+        has_room = self.misfit.freedom >= 2 * _CROWDED_LINES * self.misfit.atom_unknowns
+        if len(self.model.shifts) and is_high and has_room and not self.misfit.is_exact:
+            return "a few lines and their aliases may make up all of the residual"
+        return None
+
+    def convex_solution(self) -> tuple[Array, Array]:
+        """The penalised lines. As a second opinion, it takes most of the residual for lines."""
+        penalised = self.model.penalised(self.solution)
+        misfit = penalised.misfit._replace(value=penalised.misfit.value / _CROWDED_LINES**2)
+        return replace(penalised, misfit=misfit).afresh()
 
     def _is_promising(self, trial: Solution) -> bool:
         """Whether a rival would win if a refit and the loop's further steps gained it one more level."""
@@ -90,30 +124,26 @@ class SeriesFit(DenseFit):
         trial = _remodelled(constant, degree, model.loss)
         return self.at(trial) if self._is_promising(trial) else None
 
-    def _with_other_noise(self) -> Iterator[Self]:
-        """White noise for red, or red for white, or red noise in place of what may be its slowest waves."""
-        model, solution = self.model, self.solution
-        white = model.observations.model_fields()["loss"]
-        if self.has_memory:
-            starts = [_remodelled(solution, model.degree, white)]
-        else:
-            starts = [self._under_memory(solution)]
+    def _with_memory(self) -> Iterator[Self]:
+        """Red noise for white, or in place of the slowest line, the weakest line, or the trend."""
+        solution = self.solution
+        starts = [] if self.has_memory else [self._under_memory(solution, -ndtri(FALSE_ALARM))]
         if len(self):
             suspects = {int(np.abs(self.points[:, 0]).argmin()), int(self.pairs.rises.argmin())}
             clear = math.inf if self.has_memory else self.misfit.rise_at(_CLEAR_LEVELS * self.level)
             doubtful = [index for index in sorted(suspects) if self.pairs.rises[index] < clear]
-            starts += [self._under_memory(solution.without(index)) for index in doubtful]
-        if model.degree:
-            starts.append(self._under_memory(_remodelled(solution, 0, model.loss)))
+            starts += [self._under_memory(solution.without(index), COLOUR_SCORE) for index in doubtful]
+        if self.model.degree:
+            starts.append(self._under_memory(_remodelled(solution, 0, self.model.loss), COLOUR_SCORE))
         for start in starts:
             if start is not None and self._is_promising(start) and not is_out_of_time():
                 yield self.at(start)
 
-    def _under_memory(self, solution: Solution) -> Solution | None:
-        """The solution under the memory that suits its residual, if neighbours in that are alike."""
+    def _under_memory(self, solution: Solution, least_score: float) -> Solution | None:
+        """The solution under the memory that suits its residual, if neighbours in that are alike enough."""
         record, observations = self.model.record, self.model.observations
         residual = np.sqrt(observations.weights) * (observations.target - solution.prediction)
-        if not neighbour_score(record, self.model.samples(residual)) > COLOUR_SCORE:
+        if not neighbour_score(record, self.model.samples(residual)) > least_score:
             return None
         loss = self.model.loss
         if not isinstance(loss, MemoryLoss):
@@ -121,7 +151,9 @@ class SeriesFit(DenseFit):
             weights = weights[:1] if (weights == weights[0]).all() else weights
             loss = MemoryLoss(record, observations.target, weights, log_memory=1.0, log_ratio=0.0)
         assert isinstance(solution.model, LineModel)
-        return _remodelled(solution, solution.model.degree, loss.suited_to(solution.prediction))
+        return _remodelled(
+            solution, solution.model.degree, loss.suited_to(solution.prediction, _WHITE_CHARGE)
+        )
 
     @cached_property
     def aliases(self) -> list[tuple[Array, Array]]:
@@ -159,6 +191,8 @@ def _remodelled(solution: Solution, degree: int, loss: DenseLoss) -> Solution:
         background = trend_rows(model, degree) if degree else model.observations.model_fields()["background"]
         zeros = np.zeros((model.n_channels, len(background)))
         coefficients = np.concatenate([solution.weights.reshape(len(zeros), -1), zeros], axis=1)
-    charge = degree * _charge(per_degree * model.n_channels) + isinstance(loss, MemoryLoss) * _charge(1)
+    charge = degree * _charge(per_degree * model.n_channels)
+    if isinstance(loss, MemoryLoss) and loss.has_white_part:
+        charge += _WHITE_CHARGE
     changed = replace(model, degree=degree, background=background, loss=loss, charge=charge)
     return solved(changed, solution.layout, coefficients)

@@ -13,14 +13,13 @@ from scipy.optimize import minimize
 
 from mfldkit._fields.series.band_tests import band_tests
 from mfldkit._fields.series.fit import SeriesFit
+from mfldkit._inference.dense.fit import LONG_CHAIN
 from mfldkit._inference.residuals.evidence import Evidence, Survey
 from mfldkit._inference.residuals.residual import Residual
 from mfldkit._support.checks import Array
 
 # Frequencies are in resolution cells, that is, in cycles over the series. Lines this close form a cluster.
 _LINK = 2.0
-# A chain of this many lines is one broad line. Few true spectra are that crowded.
-_LONGEST_CHAIN = 6
 # The strongest clusters hold most of the evidence, and this limit bounds the cost.
 _MOST_CLUSTERS = 4
 # A real line below the first frequency is a trend, and so is a chain that starts below the second.
@@ -65,9 +64,9 @@ def line_tests(fit: SeriesFit, residual: Residual) -> Survey:
     envelopes = [Evidence()]
     for members in clusters[:_MOST_CLUSTERS]:
         is_slow = not is_complex and cells[members[0]] < _SLOW_CELLS
-        if len(members) >= _LONGEST_CHAIN and is_slow:
+        if len(members) >= LONG_CHAIN and is_slow:
             n_trends += 1
-        elif len(members) >= _LONGEST_CHAIN:
+        elif len(members) >= LONG_CHAIN:
             n_unsteady += 1
         elif not is_slow:
             envelopes.append(series.envelope_test(cells[members], waves[members, channel]))

@@ -12,8 +12,9 @@ noise level then depends on the loss alone, so fits under different memories com
 Source: Rue and Held, Gaussian Markov Random Fields (2005), chapter 1, for Q.
 """
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -21,12 +22,14 @@ from scipy.linalg.lapack import dpttrf, dpttrs
 
 from mfldkit._fields.series.record import Record
 from mfldkit._inference.dense.losses import Expansion
+from mfldkit._inference.dense.fit import ROUGH_GAIN
 from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
 
 # Samples at one time count as this share of τ apart, which keeps Q finite.
 _LEAST_STEP = 1e-9
 # The red noise's variance over one typical step, against the white noise's, lies within this factor of 1.
-_WIDEST_RATIO = 1e4
+_WIDEST_LOG_RATIO = math.log(1e4)
 # The search moves the logarithms of τ and of that ratio by these steps in turn.
 _SEARCH_STEPS = (2.0, 1.0, 0.5, 0.25)
 _RESPONSE_NODES = 48
@@ -83,15 +86,13 @@ class MemoryLoss:
 
     def weigh(self, changes: Array) -> Array:
         """Multiply rows, (1 or C, r, n), by H. The two parts of complex samples are series of their own."""
-        order = self.record.order
         channels, count, length = changes.shape
+        n_times = self.weights.shape[1]
         if not count:
             return np.zeros((max(channels, len(self.weights)), 0, length))
-        series = changes.reshape(channels, count, len(order), -1).swapaxes(2, 3)
-        products = self._times_inverse(series[..., order].reshape(channels, -1, len(order)))
-        result = np.empty((len(products), count, len(order), length // len(order)))
-        result.swapaxes(2, 3)[..., order] = products.reshape(len(products), count, -1, len(order))
-        return result.reshape(len(products), count, length)
+        series = changes.reshape(channels, count, n_times, -1).swapaxes(2, 3).reshape(channels, -1, n_times)
+        products = self._times_inverse(series[..., self.record.order])[..., self.record.ranks]
+        return products.reshape(len(products), count, -1, n_times).swapaxes(2, 3).reshape(-1, count, length)
 
     def expansion(self, prediction: Array) -> Expansion:
         residual = self.target - prediction
@@ -114,20 +115,38 @@ class MemoryLoss:
         energies = (self._times_inverse(waves) * waves).sum(axis=2).mean(axis=0)
         return nodes, energies.reshape(2, -1).sum(axis=0)
 
-    def suited_to(self, prediction: Array) -> "MemoryLoss":
-        """The memory under which that prediction is likeliest, by a compass search from this one."""
-        lower = np.array([-1.0, -math.log(_WIDEST_RATIO)])
+    @property
+    def has_white_part(self) -> bool:
+        """If not, the noise is an autoregression."""
+        return self.log_ratio < _WIDEST_LOG_RATIO
+
+    def suited_to(self, prediction: Array, white_charge: float) -> "MemoryLoss":
+        """The memory under which that prediction is likeliest. A white part must gain `white_charge` in χ²."""
+        pure, pure_value = self._searched(prediction, _WIDEST_LOG_RATIO, [[1, 0], [-1, 0]])
+        first_ratio = self.log_ratio if self.has_white_part else 0.0
+        mixed, mixed_value = self._searched(prediction, first_ratio, [[1, 0], [-1, 0], [0, 1], [0, -1]] * 2)
+        best = mixed if self._gain(mixed_value, pure_value) > white_charge else pure
+        return self if (best.log_memory, best.log_ratio) == (self.log_memory, self.log_ratio) else best
+
+    def _gain(self, value: float, other: float) -> float:
+        """The χ² by which one loss beats another."""
+        return self.record.n_numbers * math.log(other / value) if value > 0 else 0.0
+
+    def _searched(
+        self, prediction: Array, log_ratio: float, moves: list[list[int]]
+    ) -> tuple["MemoryLoss", float]:
+        """A compass search from this memory at that ratio, and the loss at its end."""
         sampling = self.record.sampling
-        upper = np.array([math.log(sampling.span / sampling.cadence) + 1, math.log(_WIDEST_RATIO)])
-        best, least = self, self.expansion(prediction).value
-        for length in _SEARCH_STEPS:
-            for move in length * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]] * 2):
-                while True:
-                    place = np.clip(np.add([best.log_memory, best.log_ratio], move), lower, upper)
-                    trial = MemoryLoss(self.record, self.target, self.weights, *place.tolist())
-                    value = trial.expansion(prediction).value
-                    # A gain of 0.1 in χ² is not worth a refit.
-                    if not value < least * (1 - 0.1 / self.target.size):
-                        break
-                    best, least = trial, value
-        return best
+        lower = np.array([-1.0, -_WIDEST_LOG_RATIO])
+        upper = np.array([math.log(sampling.span / sampling.cadence) + 1, _WIDEST_LOG_RATIO])
+        best = replace(self, log_ratio=log_ratio)
+        least = best.expansion(prediction).value
+        for length, move in itertools.product(_SEARCH_STEPS, np.array(moves)):
+            while not is_out_of_time():
+                place = np.clip([best.log_memory, best.log_ratio] + length * move, lower, upper)
+                trial = replace(self, log_memory=float(place[0]), log_ratio=float(place[1]))
+                value = trial.expansion(prediction).value
+                if not self._gain(value, least) > ROUGH_GAIN:
+                    break
+                best, least = trial, value
+        return best, least

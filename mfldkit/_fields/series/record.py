@@ -50,6 +50,11 @@ class Record:
         return np.asarray(self.sample_weights.mean(axis=1))
 
     @cached_property
+    def n_numbers(self) -> int:
+        """The real numbers among the samples that count."""
+        return np.count_nonzero(self.sample_weights) * (2 if np.iscomplexobj(self.data) else 1)
+
+    @cached_property
     def is_used(self) -> Array:
         """Whether each row has a sample that counts."""
         return self.row_weights > 0
@@ -57,7 +62,7 @@ class Record:
     @cached_property
     def used_in_order(self) -> Array:
         """The indices of those rows, in the order of their times."""
-        return self.order[self.is_used[self.order]]
+        return np.arange(len(self.times))[self.order][self.is_used[self.order]]
 
     @cached_property
     def origin(self) -> float:
@@ -83,9 +88,14 @@ class Record:
         return (self.band[0] <= points[:, 0]) & (points[:, 0] <= self.band[1])
 
     @cached_property
-    def order(self) -> Array:
-        """The indices of all rows, in the order of their times."""
-        return np.argsort(self.elapsed, kind="stable")
+    def order(self) -> Array | slice:
+        """Puts all rows in the order of their times. If they are in order already, it copies nothing."""
+        return slice(None) if (np.diff(self.elapsed) >= 0).all() else np.argsort(self.elapsed, kind="stable")
+
+    @cached_property
+    def ranks(self) -> Array | slice:
+        """Undoes `order`."""
+        return self.order if isinstance(self.order, slice) else np.argsort(self.order)
 
     def box(self, band: tuple[float, float]) -> Manifold:
         """The positions of lines within `band`."""

@@ -30,9 +30,7 @@ def chosen_lines(search: PosedSearch, seed: int, on_round: Callable[[], object])
     rule = record.rule
     start = SeriesFit.start(LineModel.of(record, search.band, seed))
     rule.require_samples("y", start.model.n_samples, start.misfit)
-    selection: Selection[SeriesFit] = Selection.of(
-        rule, start.level, lambda fit: fit.model.penalised(fit.solution).afresh(), on_round
-    )
+    selection: Selection[SeriesFit] = Selection.of(rule, start.level, SeriesFit.convex_solution, on_round)
     if rule.count is None or not record.damped:
         fit = selection.chosen(start)
     else:

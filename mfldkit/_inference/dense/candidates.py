@@ -8,6 +8,7 @@ Source: Rao, "Large sample tests of statistical hypotheses concerning several pa
 Cambridge Philos. Soc. 44 (1948).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ from mfldkit._support.checks import Array
 
 # The scan's falls are rough, so its peaks down to this share of the highest get the full test.
 _PEAK_SHARE = 0.25
-# No more of them are tested than a round would add, or than hold this many numbers, if that is more.
+# This many are tested beyond those that a round may add, or as many as hold this many numbers.
 _FEWEST_PEAKS = 6
 _CHEAP_NUMBERS = 20_000
 # A candidate joins better ones in a round if their signals make up less than this share of its own.
@@ -54,13 +55,15 @@ class ScoreTests:
         return np.array([index for index in chosen if self.is_lone[index]][:most], int)
 
 
-def candidates(tangent: Tangent, peaks: ScanPeaks) -> ScoreTests:
+def candidates(
+    tangent: Tangent, peaks: ScanPeaks, n_wanted: int, noise_ratios: Callable[[Array], Array]
+) -> ScoreTests:
     """Test the highest of the scan's `peaks`, and a place beside each atom."""
     solution = tangent.solution
     model = solution.model
-    ratios = model.noise_ratios(solution.layout, solution.expansion, peaks.points)
+    ratios = noise_ratios(peaks.points)
     heights = peaks.falls / ratios
-    most = max(_FEWEST_PEAKS + solution.count, _CHEAP_NUMBERS // (model.n_samples * model.n_parts))
+    most = max(_FEWEST_PEAKS + n_wanted, _CHEAP_NUMBERS // (model.n_samples * model.n_parts))
     highest = np.argsort(-heights)[:most]
     points = peaks.points[highest[heights[highest] >= _PEAK_SHARE * heights.max(initial=0.0)]]
     if solution.count:
@@ -73,7 +76,7 @@ def candidates(tangent: Tangent, peaks: ScanPeaks) -> ScoreTests:
     weighted = solution.expansion.weigh(signals)
     pulls = (signals @ solution.expansion.pulls[:, :, None]).sum(axis=0)[:, 0]
     factors = pulls / (np.einsum("cmn,cmn->m", weighted, signals) + TINY)
-    ratios = model.noise_ratios(solution.layout, solution.expansion, points)
+    ratios = noise_ratios(points)
     falls = np.maximum(factors, 0) * pulls / (2 * ratios)
 
     order = np.argsort(-falls)

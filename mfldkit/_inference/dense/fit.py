@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.special import chdtri
 
 from mfldkit._inference.dense.candidates import ScoreTests, candidates
 from mfldkit._inference.dense.model import DenseModel, Layout, ScanPeaks
@@ -14,17 +15,22 @@ from mfldkit._inference.dense.pairs import AtomPairs, atom_pairs
 from mfldkit._inference.dense.refit import Tangent, refitted
 from mfldkit._inference.dense.solution import Solution, solved
 from mfldkit._inference.protocol import CLOSE_CORRELATION, AtomTests
+from mfldkit._inference.shared import hops_from
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
 # A refit ends when a step would lower χ² by less than this. The tests compare χ² with levels of ten or
 # more, so a rough refit serves them. The exact one is what the user sees.
-_ROUGH_GAIN = 0.1
+ROUGH_GAIN = 0.1
 _EXACT_GAIN = 1e-9
 # A refit can only add to what the score test promises, so a place is tried from this share of what it needs.
 _ENTRY_SHARE = 0.5
 # A gain of this share of the whole residual shows that the noise is still overestimated.
 _MAJOR_SHARE = 0.1
+_UNTESTED_ROUNDS = 4
+
+LONG_CHAIN = 6
+"""This many overlapping atoms can stand for something else. A few decays or wide peaks are always alike."""
 
 
 class DenseFit:
@@ -51,10 +57,10 @@ class DenseFit:
 
     def at(self, solution: Solution, target: float = math.inf) -> Self:
         """The rough refit of another start. It is given up if its loss cannot reach `target`."""
-        return type(self)(refitted(Tangent(solution), _ROUGH_GAIN, target), self.level, self.merged_places)
+        return type(self)(refitted(Tangent(solution), ROUGH_GAIN, target), self.level, self.merged_places)
 
     def refitted(self, *, exactly: bool = False) -> Self:
-        tangent = refitted(self.tangent, _EXACT_GAIN if exactly else _ROUGH_GAIN)
+        tangent = refitted(self.tangent, _EXACT_GAIN if exactly else ROUGH_GAIN)
         return self if tangent is self.tangent else type(self)(tangent, self.level, self.merged_places)
 
     def reweighted(self) -> Self:
@@ -74,6 +80,10 @@ class DenseFit:
         pairs = self.pairs
         return AtomTests(pairs.rises, self.model.must_merge(pairs.is_unresolved, pairs.is_cancelling))
 
+    def noise_ratios(self, points: Array) -> Array:
+        """The noise's variance at each of M `points` over its average, (M,)."""
+        return self.model.noise_ratios(self.solution.layout, self.solution.expansion, points)
+
     @cached_property
     def peaks(self) -> ScanPeaks:
         """The scan of the residual."""
@@ -82,7 +92,7 @@ class DenseFit:
     @cached_property
     def candidates(self) -> ScoreTests:
         """The score tests of the best places for a new atom."""
-        return candidates(self.tangent, self.peaks)
+        return candidates(self.tangent, self.peaks, len(self), self.noise_ratios)
 
     def with_newcomers(self, cost: float, most: int) -> Self:
         """Try the clear, lone candidates together. If that fails, try each promising one by itself."""
@@ -107,7 +117,23 @@ class DenseFit:
             if len(points) > 1 or is_major or trial._n_unstable <= self._n_unstable:
                 return trial
             fit = fit._marked(points)
-        return fit
+        return fit._with_cause_of_colour(cost, most)
+
+    def _with_cause_of_colour(self, cost: float, most: int) -> Self:
+        """Atoms that are still missing can pass for coloured noise. So they are judged by what they leave."""
+        points, falls = self.peaks
+        if not len(falls) or falls[0] < cost or self.noise_ratios(points[:1])[0] == 1 or is_out_of_time():
+            return self
+        found = self._white_candidates(0)
+        points = found.points[found.apart(cost, most)]
+        if not len(points):
+            return self
+        trial = self.at(self.solution.with_more(points))
+        is_new = len(trial) > len(self)
+        return trial if is_new and (trial.tests().rises[len(self) :] > cost).all() else self
+
+    def _white_candidates(self, n_wanted: int) -> ScoreTests:
+        return candidates(self.tangent, self.peaks, n_wanted, lambda points: np.ones(len(points)))
 
     @property
     def _n_unstable(self) -> int:
@@ -161,41 +187,75 @@ class DenseFit:
         return fewer._marked(self.points[merged])
 
     def rivals(self) -> Iterator[Self]:
-        """A crowd of atoms that pass for noise."""
-        if self.misfit.is_exact:
-            return
-        if (crowd := self._crowd()) is not None:
+        """A crowd of atoms that pass for noise. If there is doubt, also two kinds of fresh start."""
+        if self.misfit.given_variance is None and (crowd := self._crowd()) is not None:
             yield crowd
+        if self.doubt() is None:
+            return
+        for hop in hops_from(self.solution.layout.place):
+            yield self._afresh_at(hop)
+        if len(self.model.background) and self.model.n_parts == 1:
+            # A carpet of atoms of one sign can make up for a wrong background.
+            is_positive = self.solution.weights[0, :, 0] > 0
+            for leaving in (is_positive, ~is_positive) if 0 < is_positive.sum() < len(self) else ():
+                yield self.at(self.solution.without(np.flatnonzero(leaving)))
+
+    def _afresh_at(self, place: Array) -> Self:
+        """Atoms that suit those shared parameters. They are free only once most atoms are in."""
+        solution = solved(self.model, Layout(self.points[:0], place), self.solution.background)
+        for _ in range(_UNTESTED_ROUNDS):
+            if is_out_of_time():
+                break
+            peaks = self.model.scan(solution.layout, solution.expansion)
+            is_high = peaks.falls > _MAJOR_SHARE * peaks.falls.max(initial=0.0)
+            solution = solution.with_more(peaks.points[is_high][: len(self) + 1])
+        return self.at(solution)
 
     def _crowd(self) -> Self | None:
-        """The scan's highest peaks as atoms, if each stands out of the noise that all together leave."""
-        misfit = self.misfit
-        if misfit.given_variance is not None:
+        """Equal atoms hide one another until most are fitted, if there are more than ν / level of them.
+
+        So if that many peaks are high, they are added untested, and then the next, until they earn their
+        place.
+        """
+        size = math.ceil(self.misfit.freedom / self.level)
+        if not self._has_high_peaks(size):
             return None
-        # Beyond half of the degrees of freedom, the residual would say little about the noise.
-        falls = self.peaks.falls[: misfit.freedom // (2 * misfit.atom_unknowns)]
-        counts = np.arange(1, len(falls) + 1)
-        left = misfit.value - np.cumsum(falls)
-        stands_out = falls * (misfit.freedom - counts * misfit.atom_unknowns) > self.level * left
-        if not stands_out[1:].any():
-            return None
-        count = int(counts[stands_out][-1])
-        # Aliases of one another promise the same gain many times over. A few peaks show that at little cost.
-        for size in sorted({math.isqrt(count), math.isqrt(count) * 4, count}):
-            crowd = self.solution.with_more(self.peaks.points[: min(size, count)])
+        fit = self
+        has_earned = False
+        for _ in range(_UNTESTED_ROUNDS):
+            misfit = fit.misfit
+            found = fit._white_candidates(size)
+            # Beyond half of the degrees of freedom, the residual would say little about the noise.
+            chosen = found.apart(0.0, min(size, misfit.freedom // (2 * misfit.atom_unknowns)))
             if (
                 is_out_of_time()
-                or misfit.value - crowd.value < _ENTRY_SHARE * falls[: min(size, count)].sum()
+                or misfit.is_exact
+                or not found.falls[chosen].sum() > _MAJOR_SHARE * misfit.value
             ):
-                return None
-        gain = self.model.misfit(crowd.layout, crowd.value).ratio(misfit.value - crowd.value)
-        return self.at(crowd) if gain > _ENTRY_SHARE * count * self.level else None
+                break
+            larger = fit.at(fit.solution.with_more(found.points[chosen]))
+            has_earned |= misfit.advantage_of(larger.misfit) > self.level * (len(larger) - len(fit))
+            fit = larger
+        return fit if has_earned and fit.misfit.value < self.misfit.value / 2 else None
+
+    def _has_high_peaks(self, count: int) -> bool:
+        """Whether that many of the scan's peaks are higher than noise would make them."""
+        falls = self.peaks.falls
+        if self.misfit.is_exact or not 0 < count <= len(falls):
+            return False
+        height = np.sort(falls / self.noise_ratios(self.peaks.points))[-count:].mean()
+        # A smooth χ² field has about twice as many chances as peaks.
+        chances = (np.arange(count) + 0.5) / (2 * len(falls))
+        expected = chdtri(self.model.n_channels * self.model.n_parts, chances).mean()
+        return bool(self.misfit.ratio(height) > expected)
 
     def doubt(self) -> str | None:
         if self.misfit.is_exact:
             return None
         if len(self) > 1 and self.pairs.is_unresolved.any():
             return "atoms overlap so much that their sizes are open"
+        if len(self) >= LONG_CHAIN and np.median(self.pairs.likeness.max(axis=1)) > CLOSE_CORRELATION**2:
+            return "the atoms overlap in a long chain"
         return self.model.doubt(self.solution.layout, self.solution.expansion)
 
     @property

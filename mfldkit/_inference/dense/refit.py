@@ -22,7 +22,9 @@ from mfldkit._inference.dense.solution import RIDGE, TINY, Solution, add_ridge, 
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
-_MOST_STEPS = 100
+# A long, flat valley is followed only as far as that is cheap: for as many steps as touch this many numbers.
+_CHEAP_NUMBERS = 500_000
+_STEP_LIMITS = (12, 200)
 # The damping is a share of the diagonal. After a failed step it is at least the first, and grows by the
 # second.
 _FIRST_DAMPING = 1e-3
@@ -129,7 +131,7 @@ class Tangent:
 def refitted(tangent: Tangent, least_gain: float, target: float = math.inf) -> Tangent:
     """Descend until a step would lower χ² by less than `least_gain`, or the loss cannot reach `target`."""
     damping = 0.0
-    for _ in range(_MOST_STEPS):
+    for _ in range(np.clip(_CHEAP_NUMBERS // (tangent.solution.rows.size + 1), *_STEP_LIMITS)):
         solution = tangent.solution
         if not solution.count or not solution.value < math.inf or is_out_of_time():
             break

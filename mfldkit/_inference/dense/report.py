@@ -54,12 +54,11 @@ def flags(fit: DenseFit, position_errors: Array, border: Array | float) -> dict[
     is_blocked = is_direction & ~fit.tangent.free_directions[: count * manifold.dim].any(axis=1)
     on_border = is_near.reshape(count, size).any(axis=1)
     on_border |= is_blocked.reshape(count, manifold.dim).any(axis=1)
-    return {"on_border": on_border, "unresolved": fit.is_unresolved}
+    return {"on_border": np.asarray(on_border), "unresolved": fit.is_unresolved}
 
 
 def leftover_atom(fit: DenseFit) -> Evidence:
     """Whether the residual holds a clear atom, if nothing else changes."""
-    solution = fit.solution
     points, falls = fit.peaks
-    falls = falls / fit.model.noise_ratios(solution.layout, solution.expansion, points)
+    falls = falls / fit.noise_ratios(points)
     return Evidence(count=int(fit.misfit.ratio(falls.max(initial=0.0)) > _LEFTOVER_LEVELS * fit.level))

@@ -24,8 +24,6 @@ _IMAGE_BLOCKS = 4
 _ON_ATOMS = 3
 # Successive differences share a sample, which widens the scatter of their mean size by about this factor.
 _OVERLAP = 1.5
-# Counts whose deviation is under this many quanta are mostly zeros, and their sizes show no variance.
-_FEWEST_QUANTA = 1.0
 # A group with fewer samples has no variance worth comparing.
 _SMALLEST_GROUP = 5
 # A few pairs can be all but perfectly correlated by chance, so their number and their score are limited.
@@ -40,7 +38,7 @@ def noise_tests(residual: Residual, *, atoms_are_smooth: bool) -> Survey:
     """The evidence of correlation, and of unequal noise."""
     survey = correlation_tests(residual, atoms_are_smooth=atoms_are_smooth)
     is_present = residual.is_present
-    if np.median(residual.faint_precisions[is_present]) * residual.quantum * _FEWEST_QUANTA < 1:
+    if _has_fine_steps(residual):
         # Differences leave out any smooth misfit, which is no noise.
         is_pair = is_present[1:] & is_present[:-1]
         sizes = np.minimum(np.abs(np.diff(residual.scaled, axis=0))[is_pair], 2 * _LARGEST_SCALED)
@@ -49,6 +47,12 @@ def noise_tests(residual: Residual, *, atoms_are_smooth: bool) -> Survey:
             parts = np.nonzero(is_pair)[-1]
             survey["channels"] = _unequal_sizes(sizes, parts * residual.n_channels // is_pair.shape[-1])
     return survey
+
+
+def _has_fine_steps(residual: Residual) -> bool:
+    """Counts whose deviation is under one quantum are mostly zeros, and their sizes show no variance."""
+    is_fine = residual.faint_precisions[residual.is_present] * residual.quantum < 1
+    return 2 * np.count_nonzero(is_fine) > len(is_fine)
 
 
 def correlation_tests(residual: Residual, *, atoms_are_smooth: bool) -> Survey:
@@ -109,20 +113,20 @@ def _neighbour_correlation(scaled: Array, is_used: Array, bias: tuple[int, int])
     """The correlation between neighbours, along the axis where it is most significant, beyond `bias`."""
     strongest = Evidence()
     for axis in range(scaled.ndim - 1):
-        values = np.moveaxis(scaled, axis, 0)
-        used = np.moveaxis(is_used, axis, 0)
+        values = scaled.swapaxes(axis, 0)
+        used = is_used.swapaxes(axis, 0)
         is_pair = used[1:] & used[:-1]
-        count = int(is_pair.sum())
+        count = np.count_nonzero(is_pair)
         if count < _FEWEST_PAIRS:
             continue
         later = values[1:][is_pair]
         earlier = values[:-1][is_pair]
-        total = later @ earlier - np.clip(later @ earlier, *bias)
+        product = float(later @ earlier)
+        total = product - min(max(product, bias[0]), bias[1])
         correlation = total / max(count, (later @ later + earlier @ earlier) / 2)
         # Fisher's transformation makes a correlation nearly normal.
-        score = np.arctanh(np.clip(correlation, -_HIGHEST_CORRELATION, _HIGHEST_CORRELATION)) * math.sqrt(
-            count
-        )
+        limited = min(max(correlation, -_HIGHEST_CORRELATION), _HIGHEST_CORRELATION)
+        score = math.atanh(limited) * math.sqrt(count)
         evidence = Evidence.from_score(score, correlation, count)
         if abs(evidence.weighted_scores) >= abs(strongest.weighted_scores):
             strongest = evidence

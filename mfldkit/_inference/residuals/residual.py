@@ -9,6 +9,7 @@ Source: the robust scale is that of SciPy's documentation of `stats.median_abs_d
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import ndimage
@@ -19,7 +20,7 @@ LEAST_FREEDOM = 12
 """A residual with fewer degrees of freedom shows nothing."""
 
 # The rates tried, from white noise to spots on a background that is all but dark.
-_RATES = (0.0, *np.logspace(0, 5, 11))
+_RATES = np.append(0.0, np.logspace(0, 5, 11))
 # White noise is kept unless a rate raises the log-likelihood by this much.
 _LEAST_RATE_GAIN = 2.0
 # The median of |x| for a standard normal x.
@@ -50,17 +51,19 @@ class Residual:
     """The standard deviation of a sample of weight 1, away from the atoms."""
     quantum: float
     """The least step between the data's values, such as one count."""
+    has_ties: bool
+    """Whether any two samples have the same value."""
     is_negligible: bool
     """Whether the fit is exact for all practical purposes."""
     n_unknowns: int
     n_channels: int
 
-    @property
+    @cached_property
     def is_present(self) -> Array:
         """Whether each sample took part in the fit."""
         return ~np.isnan(self.data)
 
-    @property
+    @cached_property
     def scaled(self) -> Array:
         """The residual in standard deviations."""
         return self.values * self.precisions
@@ -107,10 +110,17 @@ def scaled_residual(
         faint_precisions=precisions(faint_variance),
         faint_noise=math.sqrt(faint_variance),
         quantum=quantum,
+        has_ties=len(steps) + 1 < np.count_nonzero(is_present),
         is_negligible=is_exact or bool(np.abs(values).max() <= inaccuracy),
         n_unknowns=n_unknowns,
         n_channels=n_channels,
     )
+
+
+def robust_deviation(sizes: Array) -> float:
+    """The standard deviation of normal noise, from the median of its flat, absolute values."""
+    middle = len(sizes) // 2
+    return float(np.partition(sizes, middle)[middle]) / _NORMAL_MEDIAN
 
 
 def is_isolated(values: Array, companions: int = 0) -> Array:
@@ -131,8 +141,9 @@ def _variance_function(
 ) -> tuple[float, float]:
     """The variance of the `weighted` residual where there is no light, and the rate of its growth."""
     sizes = np.abs(weighted)
-    robust_deviation = np.median(sizes[is_present]) / _NORMAL_MEDIAN
-    is_suspect = is_isolated(weighted) & (sizes > _SUSPECT_DEVIATIONS * robust_deviation)
+    is_suspect = sizes > _SUSPECT_DEVIATIONS * robust_deviation(sizes[is_present])
+    if is_suspect.any():
+        is_suspect &= is_isolated(weighted)
     is_noise = is_present & ~is_suspect
     sizes = sizes[is_noise]
     light = light[is_noise]
@@ -140,15 +151,9 @@ def _variance_function(
         return 0.0, 0.0
 
     is_lit = light > 0
-    lit_sizes, lit_light = sizes[is_lit], light[is_lit]
-    unlit_total = sizes.sum(where=~is_lit)
-
-    def negative_log_likelihood(rate: float) -> float:
-        scales = np.sqrt(1 + rate * lit_light)
-        mean_size = (np.sum(lit_sizes / scales) + unlit_total) / len(sizes)
-        return float(len(sizes) * np.log(mean_size) + np.log(scales).sum())
-
-    costs = np.array([negative_log_likelihood(rate) for rate in _RATES])
+    scales = np.sqrt(1 + np.outer(_RATES, light[is_lit]))
+    mean_sizes = ((1 / scales) @ sizes[is_lit] + sizes.sum(where=~is_lit)) / len(sizes)
+    costs = len(sizes) * np.log(mean_sizes) + np.log(scales).sum(axis=1)
     costs[0] -= _LEAST_RATE_GAIN
     rate = float(_RATES[costs.argmin()])
     return float(np.sum(sizes**2 / (1 + rate * light))) / max(len(sizes) - n_unknowns, 1), rate

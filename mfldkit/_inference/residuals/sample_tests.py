@@ -45,7 +45,12 @@ _EDGE_DEVIATIONS = 0.3
 def sample_tests(residual: Residual, known_outliers: Array | bool = False) -> Survey:
     """The numbers of clipped, constant and outlying samples."""
     is_extreme = is_beyond_noise(residual, residual.precisions)
-    is_outlier = is_extreme & is_isolated(residual.values) | known_outliers
+    is_outlier = is_extreme | known_outliers
+    if is_extreme.any():
+        is_outlier = is_extreme & is_isolated(residual.values) | known_outliers
+    survey = {"extremes": Evidence(count=int(is_extreme.sum()))}
+    if not residual.has_ties:  # so nothing is clipped or constant
+        return survey | {"outliers": Evidence(count=int(is_outlier.sum()))}
 
     data = np.where(is_outlier, np.nan, residual.data)
     is_clipped = _is_at_ceiling(data, residual.quantum)
@@ -59,11 +64,10 @@ def sample_tests(residual: Residual, known_outliers: Array | bool = False) -> Su
             is_constant &= ~is_at_floor
 
     is_outlier &= ~ndimage.maximum_filter(is_clipped | is_constant, size=3)
-    return {
+    return survey | {
         "clipped": Evidence(count=int(is_clipped.sum())),
         "constant": Evidence(count=int(is_constant.sum())),
         "outliers": Evidence(count=int(is_outlier.sum())),
-        "extremes": Evidence(count=int(is_extreme.sum())),
     }
 
 
