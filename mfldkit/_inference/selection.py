@@ -33,7 +33,8 @@ F = TypeVar("F", bound=Fit)
 
 # Wald's statistic only approximates the likelihood ratio, so atoms up to this multiple get the full test.
 _DOUBTFUL_MULTIPLE = 1.5
-# A new estimate of the noise can undo the last round's change. This many rounds that only regain atoms end that.
+# A new estimate of the noise can undo the last round's change. This many rounds that only regain atoms end
+# that.
 _PATIENCE = 8
 # In χ². Two fits that differ by less are equally good, and the first is kept.
 _LEAST_ADVANTAGE = 1.0
@@ -88,9 +89,10 @@ class Selection(Generic[F]):
         while idle_rounds < _PATIENCE and not is_out_of_time():
             self.on_round()
             refit = fit.reweighted().refitted()
-            fit = self._grown(self._without_doubtful(refit), self.level, most)
+            kept = self._without_doubtful(refit)
+            fit = self._grown(kept, self.level, most)
             if len(fit) == len(refit) and self.advantage(fit, refit) < _LEAST_ADVANTAGE:
-                break
+                return fit if kept is refit else self._pruned(kept)  # what came back is at the threshold
             idle_rounds += len(refit) <= len(fit) <= largest
             largest = max(largest, len(fit))
         return fit

@@ -125,12 +125,9 @@ def test_real_amplitudes_of_complex_data_have_a_real_background(options, with_in
     assert np.r_[fit.amplitudes, fit.background] == pytest.approx(expected, abs=1e-6)
 
 
-def test_a_result_that_rounded_features_keep_from_converging_is_reported():
-    def features(points):
-        return bumps(np.asarray(points)).round(4)
-
-    y = [1, 0.6] @ bumps(np.array([[20.3], [24.1]])) + np.random.default_rng(0).normal(0, 1e-3, 60)
-    fit = mk.recover(y, features, mk.manifold("box", 0, 59))
-    with pytest.warns(mk.ConvergenceWarning, match="stalled.*single precision"):
-        assert not fit.result.converged
-    assert fit.positions.ravel() == pytest.approx([20.3, 24.1], abs=0.02)
+def test_features_with_few_digits_give_the_fit_and_the_errors_of_exact_ones():
+    y = [1, 0.6] @ bumps(np.array([[20.3], [24.1]])) + np.random.default_rng(0).normal(0, 1e-2, 60)
+    exact = mk.recover(y, bumps, mk.manifold("box", 0, 59))
+    rough = mk.recover(y, lambda points: bumps(points).round(4), mk.manifold("box", 0, 59))
+    assert (np.abs(rough.positions - exact.positions) < 0.1 * exact.position_errors).all()
+    assert rough.position_errors == pytest.approx(exact.position_errors, rel=0.02)

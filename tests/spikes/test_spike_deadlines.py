@@ -98,6 +98,15 @@ def test_failed_checks_of_the_solver_are_passed_on(monkeypatch):
         assert fit.result.failed_checks
 
 
+def test_a_penalised_problem_that_stalls_says_so_when_it_is_read(monkeypatch):
+    solve = Finisher.solve
+    monkeypatch.setattr(Finisher, "solve", lambda *given: dataclasses.replace(solve(*given), converged=False))
+    fit = FITS["lines"]()
+    with pytest.warns(mk.ConvergenceWarning, match="stalled") as caught:
+        assert not fit.result.converged
+    assert [each.filename for each in caught] == [__file__]
+
+
 @pytest.mark.parametrize("shown", [True, False])
 def test_progress_counts_refits_and_frames(shown, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_is_watched", lambda stream: True)

@@ -46,6 +46,8 @@ def sample_findings(
         survey = _survey(fit, observations, rule, gain)
     else:
         survey = _survey_of_pulls(fit, observations)
+        if rule.count is not None or rule.penalty is not None:  # else the loop has just tried every peak
+            survey["leftover"] = leftover_atom(fit)
     in_order = [
         causes.gross_gain,
         causes.absorbed_background,
@@ -90,7 +92,7 @@ def _survey_of_pulls(fit: DenseFit, observations: Observations) -> Survey:
     n_unknowns = fit.model.n_samples - fit.misfit.freedom
     data = np.where(is_present, pulls, np.nan)
     residual = scaled_residual(data, pulls, nothing, 1.0 * is_present, light=nothing, n_unknowns=n_unknowns)
-    return correlation_tests(residual, atoms_are_smooth=True) | {"leftover": leftover_atom(fit)}
+    return correlation_tests(residual, atoms_are_smooth=True)
 
 
 def _wrong_shape(seen: Symptoms) -> Finding | None:

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import chdtri
 
 from mfldkit._fields.series.fit import SeriesFit
+from mfldkit._fields.series.model import SLOW_CYCLES
 from mfldkit._fields.series.periodogram import WeightedSeries, summits
 from mfldkit._inference.residuals.evidence import Evidence, Survey
 from mfldkit._inference.thresholds import false_alarm_level
@@ -14,7 +15,6 @@ from mfldkit._support.checks import Array
 _WIDE_BAND = 2
 _UNEVEN_CELLS = 1e5
 _BANDS_BEYOND = 10
-_SLOW_CELLS = 3  # a slower peak is a trend
 # A line stands out of the median power within this many cells, by the level of the wider search.
 _MEDIAN_CELLS = 25
 _LEFTOVER_SHARE = 0.05  # of the residual's variance, below which it does no harm
@@ -66,7 +66,7 @@ class _WiderSearch:
             cells = max(cells, beyond)
         self._highest = cells / residual.span
         is_complex = np.iscomplexobj(residual.values)
-        self._lowest = -self._highest if is_complex else _SLOW_CELLS / residual.span
+        self._lowest = -self._highest if is_complex else SLOW_CYCLES / residual.span
         self._freedom = max(
             np.count_nonzero(residual.weights) * (1 + is_complex) - 2 * self._n_channels - 2, 0
         )
@@ -110,7 +110,7 @@ class _WiderSearch:
         slowest = frequencies
         if self._clock is not None:  # a trend has aliases at every multiple of the rate
             slowest = frequencies - np.rint(frequencies * self._clock.tick) / self._clock.tick
-        is_trend = np.abs(slowest) * self._residual.span < 2 * _SLOW_CELLS
+        is_trend = np.abs(slowest) * self._residual.span < 2 * SLOW_CYCLES
         return ~is_trend & ((frequencies < self._band[0]) | (frequencies > self._band[1]))
 
     def _statistic(self, share: float) -> float:

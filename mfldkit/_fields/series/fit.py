@@ -18,7 +18,7 @@ from scipy.special import chdtri, ndtri
 from mfldkit._fields.series.aliases import rival_places
 from mfldkit._fields.series.colour import COLOUR_SCORE, neighbour_score
 from mfldkit._fields.series.memory import MemoryLoss
-from mfldkit._fields.series.model import LineModel
+from mfldkit._fields.series.model import SLOW_CYCLES, LineModel
 from mfldkit._fields.series.trend import HIGHEST_DEGREE, falls_by_degree, trend_rows
 from mfldkit._inference.dense.fit import DenseFit
 from mfldkit._inference.dense.losses import DenseLoss
@@ -28,14 +28,11 @@ from mfldkit._inference.thresholds import FALSE_ALARM
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
-_SLOW_CYCLES = 3  # a line of fewer, over the whole series, may stand for a trend
 _REFITTED_ALIASES = 3
 # In sparse samples, up to this many lines can hide among one another's aliases.
 _CROWDED_LINES = 5
 # Red noise that leaves a white residual gives no line of this many false-alarm levels.
 _CLEAR_LEVELS = 4
-# In χ². Red and white noise together can imitate any slow line, so they must earn about as much as one.
-_WHITE_CHARGE = 20.0
 
 
 class SeriesFit(DenseFit):
@@ -104,10 +101,14 @@ class SeriesFit(DenseFit):
         misfit = trial.model.misfit(trial.layout, trial.value)
         return self.misfit.advantage_of(misfit) + self.level * (len(self) - trial.count + 1) > 0
 
+    def _slow_lines(self, cycles: float) -> Array:
+        """The indices of those that make fewer cycles over the whole series."""
+        return np.flatnonzero(np.abs(self.points[:, 0]) * self.model.record.sampling.span < cycles)
+
     def _with_best_trend(self) -> Self | None:
         """The fit without its slow lines, on the polynomial that then does best, if that is another one."""
         model = self.model
-        slow = np.flatnonzero(np.abs(self.points[:, 0]) * model.record.sampling.span < _SLOW_CYCLES)
+        slow = self._slow_lines(SLOW_CYCLES)
         constant = self.solution.without(slow) if len(slow) else self.solution
         if model.degree:
             constant = _remodelled(constant, 0, model.loss)
@@ -118,14 +119,14 @@ class SeriesFit(DenseFit):
             return None
         falls = falls_by_degree(constant, trend_rows(model, highest))
         gains = [misfit.advantage_of(misfit._replace(value=max(misfit.value - fall, 0))) for fall in falls]
-        degree = int(np.argmax(gains - _charge(per_degree) * np.arange(highest + 1)))
+        degree = int(np.argmax(gains - _charge(model, per_degree) * np.arange(highest + 1)))
         if degree == model.degree and not (degree and len(slow)):
             return None
         trial = _remodelled(constant, degree, model.loss)
         return self.at(trial) if self._is_promising(trial) else None
 
     def _with_memory(self) -> Iterator[Self]:
-        """Red noise for white, or in place of the slowest line, the weakest line, or the trend."""
+        """Red noise for white, or for the slowest line, the weakest, all slow ones, or the trend."""
         solution = self.solution
         starts = [] if self.has_memory else [self._under_memory(solution, -ndtri(FALSE_ALARM))]
         if len(self):
@@ -133,6 +134,10 @@ class SeriesFit(DenseFit):
             clear = math.inf if self.has_memory else self.misfit.rise_at(_CLEAR_LEVELS * self.level)
             doubtful = [index for index in sorted(suspects) if self.pairs.rises[index] < clear]
             starts += [self._under_memory(solution.without(index), COLOUR_SCORE) for index in doubtful]
+        if len(self._slow_lines(2 * SLOW_CYCLES)) > 1:
+            starts.append(
+                self._under_memory(solution.without(self._slow_lines(2 * SLOW_CYCLES)), COLOUR_SCORE)
+            )
         if self.model.degree:
             starts.append(self._under_memory(_remodelled(solution, 0, self.model.loss), COLOUR_SCORE))
         for start in starts:
@@ -152,7 +157,7 @@ class SeriesFit(DenseFit):
             loss = MemoryLoss(record, observations.target, weights, log_memory=1.0, log_ratio=0.0)
         assert isinstance(solution.model, LineModel)
         return _remodelled(
-            solution, solution.model.degree, loss.suited_to(solution.prediction, _WHITE_CHARGE)
+            solution, solution.model.degree, loss.suited_to(solution.prediction, _charge(self.model, 1))
         )
 
     @cached_property
@@ -175,9 +180,9 @@ class SeriesFit(DenseFit):
                     yield trial
 
 
-def _charge(n_unknowns: int) -> float:
-    """The χ² that so many further unknowns seldom gain by chance."""
-    return float(chdtri(n_unknowns, FALSE_ALARM))
+def _charge(model: LineModel, n_unknowns: int) -> float:
+    """The χ² that so many further unknowns gain by chance as seldom as noise gives a line."""
+    return float(chdtri(n_unknowns, model.record.rule.false_alarm))
 
 
 def _remodelled(solution: Solution, degree: int, loss: DenseLoss) -> Solution:
@@ -191,8 +196,8 @@ def _remodelled(solution: Solution, degree: int, loss: DenseLoss) -> Solution:
         background = trend_rows(model, degree) if degree else model.observations.model_fields()["background"]
         zeros = np.zeros((model.n_channels, len(background)))
         coefficients = np.concatenate([solution.weights.reshape(len(zeros), -1), zeros], axis=1)
-    charge = degree * _charge(per_degree * model.n_channels)
+    charge = degree * _charge(model, per_degree * model.n_channels)
     if isinstance(loss, MemoryLoss) and loss.has_white_part:
-        charge += _WHITE_CHARGE
+        charge += _charge(model, 1)
     changed = replace(model, degree=degree, background=background, loss=loss, charge=charge)
     return solved(changed, solution.layout, coefficients)

@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 
 from mfldkit._fields.series.band_tests import band_tests
 from mfldkit._fields.series.fit import SeriesFit
+from mfldkit._fields.series.model import SLOW_CYCLES
 from mfldkit._inference.dense.fit import LONG_CHAIN
 from mfldkit._inference.residuals.evidence import Evidence, Survey
 from mfldkit._inference.residuals.residual import Residual
@@ -22,9 +23,8 @@ from mfldkit._support.checks import Array
 _LINK = 2.0
 # The strongest clusters hold most of the evidence, and this limit bounds the cost.
 _MOST_CLUSTERS = 4
-# A real line below the first frequency is a trend, and so is a chain that starts below the second.
+# A real line below this frequency is a trend, and so is a chain that starts among the slow ones.
 _TREND_CELLS = 0.25
-_SLOW_CELLS = 3
 # An envelope of this many terms, a cubic, follows a decay and a drift of the frequency.
 _ENVELOPE_TERMS = 4
 # A decaying line is sought from these rates, in units of one over the series' length, and in so many trials.
@@ -63,7 +63,7 @@ def line_tests(fit: SeriesFit, residual: Residual) -> Survey:
         n_unsteady += 1
     envelopes = [Evidence()]
     for members in clusters[:_MOST_CLUSTERS]:
-        is_slow = not is_complex and cells[members[0]] < _SLOW_CELLS
+        is_slow = not is_complex and cells[members[0]] < SLOW_CYCLES
         if len(members) >= LONG_CHAIN and is_slow:
             n_trends += 1
         elif len(members) >= LONG_CHAIN:

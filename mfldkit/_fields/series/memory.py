@@ -21,8 +21,8 @@ import numpy as np
 from scipy.linalg.lapack import dpttrf, dpttrs
 
 from mfldkit._fields.series.record import Record
-from mfldkit._inference.dense.losses import Expansion
 from mfldkit._inference.dense.fit import ROUGH_GAIN
+from mfldkit._inference.dense.losses import Expansion
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
@@ -121,7 +121,7 @@ class MemoryLoss:
         return self.log_ratio < _WIDEST_LOG_RATIO
 
     def suited_to(self, prediction: Array, white_charge: float) -> "MemoryLoss":
-        """The memory under which that prediction is likeliest. A white part must gain `white_charge` in χ²."""
+        """The likeliest memory for that prediction. A white part must gain `white_charge` in χ²."""
         pure, pure_value = self._searched(prediction, _WIDEST_LOG_RATIO, [[1, 0], [-1, 0]])
         first_ratio = self.log_ratio if self.has_white_part else 0.0
         mixed, mixed_value = self._searched(prediction, first_ratio, [[1, 0], [-1, 0], [0, 1], [0, -1]] * 2)

@@ -19,11 +19,15 @@ from mfldkit._fields.series.record import Record
 from mfldkit._inference.dense.losses import Expansion
 from mfldkit._inference.dense.model import DenseModel, Layout, ScanPeaks
 from mfldkit._inference.dense.solution import Solution
+from mfldkit._inference.misfit import Misfit
 from mfldkit._inference.thresholds import false_alarm_level
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._support.checks import Array, require_memory
 from mfldkit._support.deadline import is_out_of_time
 from mfldkit_plugins.objectives.blasso import TimeAxis, decay_peaks
+
+SLOW_CYCLES = 3
+"""A line of fewer cycles over the whole series may stand for a trend."""
 
 _BYTES_PER_NODE = 100  # of a scan, in each channel: its sums, and the finer grid of their transform
 
@@ -148,6 +152,16 @@ class LineModel(DenseModel):
         if colour is None:
             return np.ones(len(points))
         return np.asarray(colour.at(np.outer(points[:, 0], self._orders)).max(axis=1))
+
+    def misfit(self, layout: Layout, value: float) -> Misfit:
+        """Red noise has most of its power in a cycle or so, which a line there would take for one level."""
+        misfit = super().misfit(layout, value)
+        if not isinstance(self.loss, MemoryLoss):
+            return misfit
+        n_slowest = np.count_nonzero(
+            np.abs(layout.points[:, 0]) * self.record.sampling.span < SLOW_CYCLES / 2
+        )
+        return misfit._replace(charge=misfit.charge + n_slowest * self.level)
 
     def must_merge(self, is_unresolved: Array, is_cancelling: Array) -> Array:
         """A line whose amplitude drifts fits as an unresolved pair, although it is one line."""

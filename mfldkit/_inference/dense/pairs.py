@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfldkit._inference.dense.refit import Tangent, own_covariances
+from mfldkit._inference.dense.refit import Tangent, covariances, own_covariances
 from mfldkit._inference.dense.solution import TINY, Solution, add_ridge
 from mfldkit._inference.misfit import Misfit
 from mfldkit._inference.protocol import CLOSE_CORRELATION, RESOLVED_WALD
@@ -47,10 +47,12 @@ def atom_pairs(tangent: Tangent, misfit: Misfit) -> AtomPairs:
     """Test a refit of at least one atom."""
     solution = tangent.solution
     ratios = solution.model.noise_ratios(solution.layout, solution.expansion, solution.layout.points)
-    free_rises, held_rises = _wald_rises(tangent)
     likeness = _likeness(solution)
     is_close = likeness.max(axis=1) > CLOSE_CORRELATION
-    rises = np.where(is_close, free_rises, held_rises) / ratios
+    rises = np.empty(len(ratios))
+    for among, rises_of in ((is_close, _free_rises), (~is_close, _held_rises)):
+        if among.any():
+            rises[among] = (rises_of(tangent) / ratios)[among]
     is_unresolved = is_close & (rises < misfit.rise_at(RESOLVED_WALD))
     is_cancelling = is_unresolved
     if is_unresolved.any():
@@ -63,11 +65,8 @@ def atom_pairs(tangent: Tangent, misfit: Misfit) -> AtomPairs:
     return AtomPairs(rises, ratios, likeness, is_close, is_unresolved, is_cancelling)
 
 
-def _wald_rises(tangent: Tangent) -> tuple[Array, Array]:
-    """size² / 2 variance(size) for σ = 1, and the same if the atom's own position is held.
-
-    An atom's size is the norm of all its weights.
-    """
+def _free_rises(tangent: Tangent) -> Array:
+    """size² / 2 variance(size) for σ = 1, where an atom's size is the norm of all its weights."""
     solution = tangent.solution
     weights = solution.weights
     channels, count, parts = weights.shape
@@ -75,18 +74,19 @@ def _wald_rises(tangent: Tangent) -> tuple[Array, Array]:
     units = weights / np.sqrt(squares + TINY)[:, None]
     responses = tangent.responses[:, : count * parts].reshape(channels, count, parts, -1)
     size_responses = np.einsum("ckp,ckpj->kj", units, responses)
-    crossed = size_responses @ tangent.inverse
-    least = np.einsum("ckp,ckpq,ckq->k", units, own_covariances(solution), units)
-    variances = least + np.einsum("kj,kj->k", crossed, size_responses)
+    variances = np.einsum("ckp,ckpq,ckq->k", units, own_covariances(solution), units)
+    variances += np.einsum("kj,kj->k", size_responses @ tangent.inverse, size_responses)
+    return squares / (2 * np.abs(variances) + TINY)
 
-    n_coordinates = solution.layout.points.size
-    with_own = np.einsum("iia->ia", crossed[:, :n_coordinates].reshape(count, count, -1))
-    of_points = tangent.inverse[:n_coordinates, :n_coordinates].reshape(count, with_own.shape[1], count, -1)
-    of_own = np.einsum("iaib->iab", of_points).copy()
-    add_ridge(of_own)
-    explained = np.einsum("ia,ia->i", with_own, np.linalg.solve(of_own, with_own[..., None])[..., 0])
-    held = np.fmax(variances - explained, least)
-    return squares / (2 * np.abs(variances) + TINY), squares / (2 * np.abs(held) + TINY)
+
+def _held_rises(tangent: Tangent) -> Array:
+    """weightsᵀ covariance⁻¹ weights / 2 for σ = 1, if the atom's own position is held."""
+    weights = tangent.solution.weights
+    parts = weights.shape[2]
+    blocks, _ = covariances(tangent)
+    add_ridge(blocks)
+    precisions = np.linalg.inv(blocks)[..., :parts, :parts]
+    return np.einsum("ckp,ckpq,ckq->k", weights, precisions, weights) / 2
 
 
 def _likeness(solution: Solution) -> Array:
