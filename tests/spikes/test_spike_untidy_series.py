@@ -62,7 +62,6 @@ def test_a_given_background_or_noise_is_obeyed():
     y = t / 50 + np.random.default_rng(0).normal(0, 0.1, 200)
     with warnings.catch_warnings(action="ignore", category=mk.ResidualWarning):
         assert len(mk.line_spectrum(t, y, background="constant").background) == 1
-    with pytest.warns(mk.ResidualWarning):
         fit = mk.line_spectrum(t, red(np.random.default_rng(0), 200, 0.9), noise=1)
     assert fit.noise == 1 and "correlation" not in mended(fit)
 

@@ -131,7 +131,7 @@ class FeatureModel(DenseModel):
         return self.scan_at(layout.place).peaks(expansion, nonnegative=self.nonnegative)
 
     def doubt(self, layout: Layout, expansion: Expansion) -> str | None:
-        if not self.scan_at(layout.place).is_complete:
+        if self.scan_at(layout.place).has_holes:
             return "the scan is too coarse for these atoms"
         products = np.multiply(*self._neighbours(expansion.pulls))
         if len(layout.points) and products.sum() > _STRUCTURE_SCORE * np.linalg.norm(products):

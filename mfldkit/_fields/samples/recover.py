@@ -182,6 +182,7 @@ def _model(
         **observations.model_fields(),
         n_parts=2 if is_complex else 1,
         manifold=space.normalized(),
+        false_alarm=rule.false_alarm,
         nonnegative=nonnegative,
         given_variance=None if rule.noise is None else rule.noise**2,
         features=features,

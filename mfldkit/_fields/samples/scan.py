@@ -15,17 +15,20 @@ from mfldkit._derivatives.functions import NotFiniteError
 from mfldkit._inference.dense.losses import Expansion
 from mfldkit._inference.dense.model import ScanPeaks
 from mfldkit._inference.dense.solution import TINY
+from mfldkit._inference.protocol import CLOSE_CORRELATION
 from mfldkit._interfaces.covering import blocks_of
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
-_PROBES = 32
-# The table covers an atom if it has one with this squared correlation, and must cover this share of all.
+_TESTED_ATOMS = 32
+_PROBE_STRIDE = 4
+# The table covers an atom if it has one with this squared correlation, and may leave so few of the tests'
+# atoms out.
 # A fit tries every peak that promises half of what it needs.
 _COVERED = 0.6
-_COVERED_SHARE = 0.9
-# Beyond these limits, 250 MB and about a second, the table stays too coarse and says so.
+_MOST_UNCOVERED = 3
+# Beyond these limits, 250 MB and about a second, the table stays as coarse as it is.
 _MOST_NUMBERS = 6e7
 _MOST_ATOMS = 1 << 15
 _NEIGHBOURS_PER_AXIS = 4
@@ -43,32 +46,32 @@ class AtomScan:
         self._background = np.linalg.qr((background * self._roots).T).Q.T if len(background) else background
         self._manifold = manifold
         rng = np.random.default_rng(0)
-        points, table = self._drawn(rng, _PROBES)
+        points, table = self._drawn(rng, _TESTED_ATOMS)
         while True:
             more_points, more = self._drawn(rng, len(points))
-            squares = _squared_correlations(more[:_PROBES], table)
+            squares = _squared_correlations(more[:_TESTED_ATOMS], table)
             points, table = np.concatenate([points, more_points]), np.concatenate([table, more])
             # An atom that the samples do not see needs no cover.
-            is_covered = (squares.max(axis=1) > _COVERED) | ~more[:_PROBES].any(axis=(1, 2))
-            self.is_complete = bool(is_covered.mean() >= _COVERED_SHARE)
-            if self.is_complete or 2 * table.size > _MOST_NUMBERS or len(table) >= _MOST_ATOMS:
+            is_seen = more[:_TESTED_ATOMS].any(axis=(1, 2))
+            cover = np.sort(np.where(is_seen, squares.max(axis=1), 1))[_MOST_UNCOVERED]
+            is_full = 2 * table.size > _MOST_NUMBERS or len(table) >= _MOST_ATOMS
+            if cover > _COVERED or is_full or is_out_of_time():
                 break
-            if is_out_of_time():
-                break
+        self.has_holes = bool(cover < CLOSE_CORRELATION**2)
+        """Whether even a strong atom could lie between those of the table, which a limit has kept small."""
         self._points = points
         self._table = table
 
-        overlaps = np.maximum(np.mean(squares**2, axis=1), 1 / len(table))[more[:_PROBES].any(axis=(1, 2))]
+        overlaps = np.maximum(np.mean(squares**2, axis=1), 1 / len(table))[is_seen]
         volume = float(np.mean(1 / overlaps)) if len(overlaps) else 1.0
         self.extents = np.full(manifold.dim, math.sqrt(math.pi / 2) * volume ** (1 / max(manifold.dim, 1)))
         """The manifold's length along each axis, in atoms' widths."""
         self._neighbours = self._nearest()
 
     def _drawn(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
-        """Even samples, and in turn with them probes, which also reach faces and corners."""
-        points = np.empty((count, *self._manifold.point_shape))
-        points[::2] = self._manifold.sample(rng, len(points[::2]))
-        points[1::2] = self._manifold.probe(rng, len(points[1::2]))
+        """Even samples, and among them some probes, which also reach faces and corners."""
+        points = self._manifold.sample(rng, count)
+        points[::_PROBE_STRIDE] = self._manifold.probe(rng, count // _PROBE_STRIDE)
         blocks = blocks_of(count, len(self._roots))
         return points, np.concatenate([self._standardised(points, block) for block in blocks])
 
@@ -79,7 +82,7 @@ class AtomScan:
         squares = np.einsum("mpn,mpn->m", atoms, atoms)
         broken = np.flatnonzero(~np.isfinite(squares))
         # A probe may be a round point, such as 0 for sin(x) / x. An even sample never is.
-        for index in broken[(block.start + broken) % 2 == 0]:
+        for index in broken[(block.start + broken) % _PROBE_STRIDE > 0]:
             raise NotFiniteError(f"features is not finite at the point {points[block][index].tolist()}")
         atoms[broken] = squares[broken] = 0
         atoms *= np.sqrt(atoms.shape[1] / (squares + TINY))[:, None, None]

@@ -182,7 +182,7 @@ class SeriesFit(DenseFit):
 
 def _charge(model: LineModel, n_unknowns: int) -> float:
     """The χ² that so many further unknowns gain by chance as seldom as noise gives a line."""
-    return float(chdtri(n_unknowns, model.record.rule.false_alarm))
+    return float(chdtri(n_unknowns, model.false_alarm))
 
 
 def _remodelled(solution: Solution, degree: int, loss: DenseLoss) -> Solution:

@@ -61,6 +61,7 @@ class LineModel(DenseModel):
             **observations.model_fields(),
             n_parts=n_parts,
             manifold=box.normalized(),
+            false_alarm=record.rule.false_alarm,
             given_variance=None if record.rule.noise is None else record.rule.noise**2,
             least_variance=0.0 if record.weights is None else 1.0,
             record=record,

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtrc, chdtri
 
 from mfldkit._inference.dense.candidates import ScoreTests, candidates
 from mfldkit._inference.dense.model import DenseModel, Layout, ScanPeaks
@@ -244,9 +244,10 @@ class DenseFit:
         if self.misfit.is_exact or not 0 < count <= len(falls):
             return False
         height = np.sort(falls / self.noise_ratios(self.peaks.points))[-count:].mean()
-        # A smooth χ² field has about twice as many chances as peaks.
-        chances = (np.arange(count) + 0.5) / (2 * len(falls))
-        expected = chdtri(self.model.n_channels * self.model.n_parts, chances).mean()
+        # The level says how many chances noise has, and so how high its best few peaks are.
+        n_weights = self.model.n_channels * self.model.n_parts
+        n_chances = self.model.false_alarm / chdtrc(n_weights, self.level)
+        expected = chdtri(n_weights, np.minimum((np.arange(count) + 0.5) / n_chances, 1)).mean()
         return bool(self.misfit.ratio(height) > expected)
 
     def doubt(self) -> str | None:

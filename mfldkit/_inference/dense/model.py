@@ -45,6 +45,8 @@ class DenseModel(ABC):
     n_channels: int
     n_parts: int
     manifold: Manifold
+    false_alarm: float
+    """The probability that pure noise may give some atom."""
     nonnegative: bool = False
     """Whether the weights are. There is then one for each atom."""
     given_variance: float | None = None
