@@ -1,5 +1,6 @@
 """Data from any container as one NumPy array, with NaN for whatever that container calls missing."""
 
+import math
 import sys
 from typing import Any
 
@@ -17,7 +18,7 @@ def numeric_array(name: str, value: Any, missing: float = np.nan) -> Array:
     """`value` as a new float64 or complex128 array, with `missing` for masked entries and pandas.NA."""
     try:
         if hasattr(value, "shape"):
-            require_memory(name, _BYTES_PER_SAMPLE * np.nan_to_num(np.prod(value.shape, dtype=float)))
+            require_memory(name, _BYTES_PER_SAMPLE * math.prod(value.shape))  # NaN passes
         return np.array(_filled(name, value, missing), order="C")
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of numbers: {error}") from None

@@ -56,6 +56,8 @@ class ConvexProblem:
     penalty: float | None
     """The user's strength, if there is one."""
     seed: int
+    norm: float | None = None
+    """An atom's typical norm, if the loss's curvature would mislead, as it does for counts in the dark."""
 
     def afresh(self, positions: Array, amplitudes: Array, misfit: Misfit) -> tuple[Array, Array]:
         """A rough solution's positions and amplitudes. The fit that is given only sets the penalty."""
@@ -95,7 +97,7 @@ class ConvexProblem:
         # With many channels the level is little above the mean of χ², which noise reaches everywhere.
         halfway = (atoms.weights.shape[1] + self.level) / 2
         level = max(_NOISE_SHARE**2 * self.level, halfway)
-        strength = math.sqrt(level * 2 * misfit.unit) * self._typical_norm(atoms)
+        strength = math.sqrt(level * 2 * misfit.unit) * (self.norm or self._typical_norm(atoms))
         return max(strength, _WEAKEST_SHARE * strongest, NO_PENALTY)
 
     def _typical_norm(self, atoms: Atoms) -> float:

@@ -154,6 +154,14 @@ def test_a_crowded_frame():
     assert jaccard(mk.deconvolve(image, 1.0).positions, truth) > 0.9
 
 
+def test_a_count_keeps_a_bright_blend_before_faint_spots():
+    truth = np.array([(8, 8), (8.4, 9.3), (8, 24), (24, 8), (24, 24), (16, 16)])
+    image = gaussians((32, 32), truth, [10, 10, 3, 2, 2, 2], 1.3)
+    with pytest.warns(mk.ResidualWarning):
+        fit = mk.deconvolve(image + np.random.default_rng(0).normal(0, 0.03, image.shape), 1.3, n_atoms=2)
+    assert_allclose(fit.positions, [(8.2, 8.65), (8, 24)], atol=0.1)
+
+
 def test_one_unresolved_blend_does_not_pass_for_photon_noise():
     rng = np.random.default_rng(5)
     truth = rng.uniform(0, 39, (30, 2))
@@ -212,6 +220,12 @@ def test_dark_counts(level):
     truth = np.array([(6.2, 7.7), (17.4, 15.1)])
     image = rng.poisson(level + gaussians((24, 24), truth, 12, 1.3))
     assert jaccard(mk.deconvolve(image, 1.3, loss="poisson").positions, truth) == 1
+
+
+def test_the_penalty_for_counts_on_black_is_that_of_one_count():
+    image, _ = camera(0, count=3, level=0)
+    fit = mk.deconvolve(image, 1.3, loss="poisson", background=None)
+    assert 3 < fit.penalty / np.sqrt(np.pi * 1.3**2) < 5 and len(fit.result.weights) >= len(fit) == 3
 
 
 @pytest.mark.parametrize("kind", ["outliers", "clipping", "no data"])

@@ -11,13 +11,13 @@ from scipy.special import xlogy
 from spike_models import distances, gaussians, spots
 
 import mfldkit as mk
-from mfldkit._fields.images import bands, compiled, frame_fit, groups, peaks, stamps
+from mfldkit._fields.images import bands, compiled, groups, peaks, stamps, trials
 from mfldkit._fields.images.backgrounds import checked_background
 from mfldkit._fields.images.blurs import Blur
-from mfldkit._fields.images.frame_fit import FrameFit
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.optics import Optics
 from mfldkit._fields.images.posing import PosedFrame
+from mfldkit._fields.images.start import empty_scene
 from mfldkit._fields.images.widths import WidthProfile
 from mfldkit._inference.arguments import SelectionRule
 from mfldkit._support import deadline
@@ -184,7 +184,7 @@ def noisy_scene(shape, count, n_parts=1, background="linear"):
         nonnegative=False,
         seed=0,
     )
-    scene = FrameFit.empty(PosedFrame.of(model, data)).scene
+    scene = empty_scene(PosedFrame.of(model, data))
     scene = dataclasses.replace(scene, coefficients=0 * scene.coefficients)
     return scene.with_spots(table, scene.optics.stencil(1e-14))
 
@@ -252,11 +252,11 @@ def test_the_profile_in_the_widths_is_that_of_the_dense_matrix(either_way):
 
 def test_uncompiled_trials_stop_at_the_deadline(monkeypatch):
     scene = noisy_scene((18, 23), 4)
-    trials, _ = frame_fit._trials(scene, scene.spots, 0, 1.0)
+    copy, _ = trials._trials(scene, scene.spots, 0, 1.0)
     monkeypatch.setattr(deadline, "clock", itertools.count().__next__)
     with deadline.time_limit(2.5):
-        compiled.uncompiled(groups.try_out)(trials, np.arange(4), np.full(4, 1e9))
-    assert trials.is_present.sum() == 2
+        compiled.uncompiled(groups.try_out)(copy, np.arange(4), np.full(4, 1e9))
+    assert copy.is_present.sum() == 2
 
 
 def crowded(seed, shape, count, floor=20):

@@ -3,12 +3,12 @@
     spots         `deconvolve`, its checks, and what it builds: model, with blurs and backgrounds
     frames        one frame from its pixels (posing) to its table (fits); review, spot_tests, causes test it
     frame_fit     the spots of a frame as the selection sees them. Start reading there.
-      peaks         the scan for new spots
-      groups        a spot's test, by refits of its neighbours alone
-      noise         the first estimate of the noise, and photon noise
+      start         the first spots
+      trials        spots come and go: peaks scans for them, overlaps doubts them, and groups tests them
+      weights       photon noise, whose model is in noise
       scene         one model of a frame, which refit moves by the steps of joint and bands
       stamps        spots on their pixels, and normal their equations; optics describes the blur to both
-    pool          frames that share widths and a background's scale; calibration starts it
+    pool          frames that share widths (widths) and a background's scale; calibration starts it
     stacks        a movie's table; movies reads it, frame_jobs fits it, and frame_copies keeps it for its gaps
     compiled      when the kernels are compiled; machine_code keeps them on disk
 

@@ -78,6 +78,24 @@ class Columns:
         return self.to_given @ coefficients
 
 
+class Constant(Columns):
+    """One column of ones, by which no image has to be multiplied."""
+
+    def image(self, coefficients: Array) -> Array:
+        return np.full((coefficients.shape[1], self.images.shape[1]), coefficients.T)
+
+    def products(self, image: Array) -> Array:
+        return image.sum(axis=1)[None]
+
+    def gram(self, curvatures: Array) -> Array:
+        return curvatures.sum(axis=1).reshape(1, -1, 1)
+
+    def border(
+        self, stencil: Stencil, stamps: Stamps, clusters: Array, curvatures: Array
+    ) -> tuple[Array, Array]:
+        return stamp_products(stamps, curvatures)[:, :, None], np.zeros((len(clusters), 1), int)
+
+
 @dataclass(frozen=True, eq=False)
 class Spline:
     """A background whose B is the Kronecker product of one matrix for each axis. See `Columns`."""
@@ -165,7 +183,7 @@ def checked_background(given: Any, scale: float | None, sides: tuple[int, ...], 
         if given == "smooth":
             return Spline(list(map(_spline_factor, sides, _knot_distances(scale, sides, widths))))
         if given == "constant":
-            return Columns(np.ones((1, math.prod(sides))), np.ones((1, 1)))
+            return Constant(np.ones((1, math.prod(sides))), np.ones((1, 1)))
         if given != "linear":
             raise ValueError(
                 f'background must be "constant", "linear", "smooth", None or images, got {given!r}'

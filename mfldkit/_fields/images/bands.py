@@ -9,7 +9,7 @@ sparse matrix", Comm. ACM 18 (1975).
 
 import numpy as np
 
-from mfldkit._fields.images.compiled import compiled
+from mfldkit._fields.images.compiled import compiled, compiled_instead_of
 from mfldkit._support.checks import Array
 
 
@@ -56,7 +56,18 @@ def _overlaps(places: Array, axis: int) -> tuple[Array, Array]:
     return pairs, parents
 
 
-@compiled
+def _inverse_band_by_columns(factor: Array) -> Array:
+    inverse = np.empty_like(factor)
+    block = np.zeros((factor.shape[1],) * 2)  # Z, from the present column on
+    for entries, column in zip(factor[::-1], inverse[::-1], strict=True):
+        block[1:, 1:] = block[:-1, :-1].copy()
+        column[1:] = -block[1:, 1:] @ entries[1:] / entries[0]
+        column[0] = (1 / entries[0] - entries[1:] @ column[1:]) / entries[0]
+        block[0] = block[:, 0] = column
+    return inverse
+
+
+@compiled_instead_of(_inverse_band_by_columns)
 def inverse_band(factor: Array) -> Array:
     """The band of Z = (L Lᵀ)⁻¹, from that of L.
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mfldkit._fields.images.frame_fit import FrameFit, close_pairs, wald_rises
+from mfldkit._fields.images.frame_fit import FrameFit
 from mfldkit._fields.images.model import ImageModel
+from mfldkit._fields.images.overlaps import close_pairs, wald_rises
 from mfldkit._fields.images.posing import PosedFrame
 from mfldkit._fields.images.scene import Scene
+from mfldkit._fields.images.start import empty_scene, first_scene
 from mfldkit._fields.images.widths import WidthProfile
 from mfldkit._inference.misfit import Misfit
 from mfldkit._inference.protocol import RESOLVED_WALD
@@ -33,7 +35,7 @@ def fit_frame(model: ImageModel, data: Array, on_round: Callable[[], object] = l
         return model.convex_problem(data).afresh(*fit.atoms(), _unweighted_misfit(fit.scene))
 
     selection = Selection.of(rule, model.level, convex_solution, on_round)
-    start = FrameFit.empty(frame) if selection.has_penalty else FrameFit.start(frame)
+    start = FrameFit.of(empty_scene(frame) if selection.has_penalty else first_scene(frame))
     return selection.chosen(start).refitted(exactly=True)
 
 

@@ -123,4 +123,9 @@ class ImageModel:
         spline = self.blur.spline
         objective = Blasso(data, **options) if spline is None else MeasuredBlasso(data, spline, **options)
         problem = Problem(objective, self.manifold, TV(NO_PENALTY, nonnegative=self.nonnegative))
-        return ConvexProblem(problem, self.level, self.rule.penalty, self.seed)
+        norm = None
+        if self.loss == "poisson":  # the variance of counts is their mean, which is taken to be at least 1
+            counts = max((np.nanmedian(data) - self.offset) / self.gain, 1)
+            weights = self.weights(data)
+            norm = math.sqrt(self.optics.energy * weights[weights > 0].mean() / counts) / self.gain
+        return ConvexProblem(problem, self.level, self.rule.penalty, self.seed, norm)

@@ -8,6 +8,7 @@ residual is significantly larger on the spots than off them, the variance is tak
 Source: for the first estimate, SciPy's documentation of `stats.median_abs_deviation`.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,9 +16,11 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import ndtri
 
+from mfldkit._fields.images.compiled import compiled_instead_of
 from mfldkit._support.checks import Array
 
 _DIFFERENCE_ORDER = 4
+_MEDIAN_SQUARE = ndtri(0.75) ** 2  # of a standard normal variable
 SAMPLE_SIZE = 4096
 """So many pixels give a median to about 2%."""
 
@@ -35,6 +38,7 @@ _LARGEST_SQUARES = (12.0, 3.0)
 _MISFIT_SHARE = 0.02
 # The most by which the brightest pixel's variance exceeds a dark one's. Dark pixels may have no noise at all.
 _HIGHEST_RATIO = 1e5
+_TINY = 1e-300
 
 
 class Growth(NamedTuple):
@@ -65,48 +69,95 @@ def difference_variance(data: Array, weights: Array, blur: Array) -> float:
     if not len(squares):
         return math.inf
     # Most differences of dark counts are 0, and yet they are noisy.
-    typical = median(squares) / ndtri(0.75) ** 2 or squares.mean()
+    typical = median(squares) / _MEDIAN_SQUARE or squares.mean()
     return float(typical / math.comb(2 * _DIFFERENCE_ORDER, _DIFFERENCE_ORDER))
 
 
-def variance_growth(light: Array, squares: Array, n_pixels: int, n_unknowns: int) -> Growth:
-    """It is 0 if it may well be 0. The `light` and squared residuals are 0 where missing."""
-    lit = (light.ravel() > 0).nonzero()[0]
-    light, lit_squares = light.take(lit), squares.take(lit)
+def variance_growth(light: Array, residual: Array, n_pixels: int, n_unknowns: int) -> Growth:
+    """It is 0 if it may well be 0. The `light` and the `residual` are 0 where missing."""
+    light, squares, unlit_squares = _lit_part(light.ravel(), residual.ravel())
     total = float(light.sum())
     if not total:
         return Growth()
     is_bright = light > max(_BRIGHT_SHARE * (light @ light) / total, total / n_pixels)
-    bright, dim = is_bright.nonzero()[0], (~is_bright).nonzero()[0]
-    bright_light, bright_squares = light[bright], lit_squares[bright]
-    dim_light, dim_squares = light[dim], lit_squares[dim]
-    unlit_squares = max(float(squares.sum() - lit_squares.sum()), 0.0)
 
     # The fitted unknowns take their degrees of freedom from the pixels in proportion to their light.
-    bright_freedom = len(bright) - n_unknowns * float(bright_light.sum()) / total
+    n_bright = np.count_nonzero(is_bright)
+    bright_freedom = n_bright - n_unknowns * float(light @ is_bright) / total
     dark_freedom = n_pixels - n_unknowns - bright_freedom
     if min(bright_freedom, dark_freedom) < _LEAST_FREEDOM:
         return Growth()
-    brightest = float(bright_light.max())
+    shares = light / light.max()
 
-    def weighted_squares(log_ratio: float) -> Array:
-        """Those on the spots, in units of the variance off them."""
-        growth = math.expm1(log_ratio) / brightest
-        off_spots = ((dim_squares / (1 + growth * dim_light)).sum() + unlit_squares) / dark_freedom
-        return bright_squares / (off_spots + (growth * off_spots) * bright_light)
+    @functools.cache
+    def on_spots(log_ratio: float, largest: float) -> tuple[float, int]:
+        return _capped_sum(
+            shares, squares, is_bright, math.expm1(log_ratio), unlit_squares, dark_freedom, largest
+        )
 
-    def excess(log_ratio: float, largest: float) -> float:
-        return float(np.log(np.minimum(weighted_squares(log_ratio), largest).sum() / bright_freedom))
+    def excess(log_ratio: float, largest: float, kept: float = 0.0) -> float:
+        return float(np.log(on_spots(log_ratio, largest)[0] / bright_freedom)) - kept
 
     # A variance estimated with ν degrees of freedom has the relative error sqrt(2/ν).
     least_excess = math.log1p(SIGNIFICANT_EXCESS * math.sqrt(2 / bright_freedom + 2 / dark_freedom))
-    if excess(0, _LARGEST_SQUARES[0]) <= least_excess or not bright_squares.any():
-        return Growth()
     highest = math.log(_HIGHEST_RATIO)
     for largest in _LARGEST_SQUARES:
-        if excess(0, largest) <= 0:
+        if not excess(0.0, largest) > least_excess:
             return Growth()
-        root = brentq(excess, 0, highest, (largest,), xtol=1e-2) if excess(highest, largest) < 0 else highest
-        if np.count_nonzero(weighted_squares(root) > largest) <= 1 + _MISFIT_SHARE * len(bright):
+        # An excess that is barely significant is mostly chance, so that part is kept (Breiman's garrote).
+        given = largest, least_excess**2 / excess(0.0, largest)
+        root = brentq(excess, 0, highest, given, xtol=1e-2) if excess(highest, *given) < 0 else highest
+        if on_spots(root, largest)[1] <= 1 + _MISFIT_SHARE * n_bright:
             break
-    return Growth(math.expm1(root) / brightest, bright_freedom)
+        least_excess = 0.0
+    return Growth(math.expm1(root) / light.max(), bright_freedom)
+
+
+def _lit_part_at_once(light: Array, residual: Array) -> tuple[Array, Array, float]:
+    return light[light > 0], residual[light > 0] ** 2, np.sum(residual[light <= 0] ** 2)
+
+
+@compiled_instead_of(_lit_part_at_once)
+def _lit_part(light: Array, residual: Array) -> tuple[Array, Array, float]:
+    """The lit pixels' light and squared residuals, and the sum of the others' squares."""
+    lights = np.empty(len(light))
+    squares = np.empty(len(light))
+    count = np.uint64(0)
+    for pixel in range(len(light)):
+        if light[pixel] > 0:
+            lights[count] = light[pixel]
+            squares[count] = residual[pixel] * residual[pixel]
+            count += np.uint64(1)
+    unlit = 0.0
+    for pixel in range(len(light)):
+        unlit += 0.0 if light[pixel] > 0 else residual[pixel] * residual[pixel]
+    return lights[:count], squares[:count], unlit
+
+
+def _capped_sum_at_once(
+    light: Array, squares: Array, is_bright: Array, rate: float, unlit: float, freedom: float, largest: float
+) -> tuple[float, int]:
+    weighted = squares / (1 + rate * light)
+    variance = max((weighted[~is_bright].sum() + unlit) / freedom, _TINY)
+    capped = np.minimum(weighted[is_bright] / variance, largest)
+    return capped.sum(), int(np.sum(capped == largest))
+
+
+@compiled_instead_of(_capped_sum_at_once)
+def _capped_sum(
+    light: Array, squares: Array, is_bright: Array, rate: float, unlit: float, freedom: float, largest: float
+) -> tuple[float, int]:
+    """The sum of the bright pixels' weighted squares over the others' variance, and how many were capped."""
+    weighted = np.empty(len(light))
+    dim = unlit
+    for pixel in range(len(light)):
+        square = squares[pixel] / (1 + rate * light[pixel])
+        weighted[pixel] = square * is_bright[pixel]
+        dim += square - weighted[pixel]
+    precision = 1 / max(dim / freedom, _TINY)
+    total = 0.0
+    n_capped = 0
+    for pixel in range(len(light)):
+        total += min(weighted[pixel] * precision, largest)
+        n_capped += weighted[pixel] * precision >= largest
+    return total, n_capped

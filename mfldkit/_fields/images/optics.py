@@ -153,9 +153,19 @@ class Optics:
         return [MatchedFilter([line / line.max() for line in lines], 0.0)]
 
     @cached_property
+    def height(self) -> float:
+        """That of a spot of amplitude 1, at the depth where it is lowest."""
+        return min(float(spot.factors[0].max()) for spot in self.filters)
+
+    @cached_property
+    def energy(self) -> float:
+        """Σ φ² over the pixels."""
+        return math.prod(float(np.sum(factor**2)) for factor in self.filters[0].factors)
+
+    @cached_property
     def spot_area(self) -> float:
         """(Σ φ)² / Σ φ²: the number of pixels in a flat spot that is as hard to tell from a background."""
-        return math.prod(each.sum() ** 2 / np.sum(each**2) for each in self.filters[0].factors)
+        return math.prod(float(factor.sum()) for factor in self.filters[0].factors) ** 2 / self.energy
 
 
 def _triple(values: Array, fill: float) -> Triple:

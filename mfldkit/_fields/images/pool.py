@@ -13,14 +13,16 @@ from typing import Self
 import numpy as np
 
 from mfldkit._fields.images.blurs import Blur
-from mfldkit._fields.images.frame_fit import FrameFit, close_pairs, wald_rises
+from mfldkit._fields.images.frame_fit import FrameFit
 from mfldkit._fields.images.joint import LEAST_DAMPING, banded_cholesky, solve_banded
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.noise import SIGNIFICANT_EXCESS
 from mfldkit._fields.images.optics import Optics
+from mfldkit._fields.images.overlaps import close_pairs, wald_rises
 from mfldkit._fields.images.posing import PosedFrame
 from mfldkit._fields.images.refit import refitted
 from mfldkit._fields.images.scene import Scene, gram_band
+from mfldkit._fields.images.start import first_scene
 from mfldkit._fields.images.widths import NARROWEST, WIDEST_SHARE, WidthProfile
 from mfldkit._inference.misfit import Misfit
 from mfldkit._inference.protocol import AtomTests
@@ -49,8 +51,8 @@ class Pool:
     def start(
         cls, model: ImageModel, frames: Iterable[Array], fits_widths: bool, finer_shares: tuple[float, ...]
     ) -> Self:
-        """See `FrameFit.start`."""
-        members = tuple(FrameFit.start(PosedFrame.of(model, frame)) for frame in frames)
+        """With the first spots of each frame."""
+        members = tuple(FrameFit.of(first_scene(PosedFrame.of(model, frame))) for frame in frames)
         pool = cls(members, fits_widths, finer_shares)
         # A wrong width must not pass for photon noise.
         return refitted(pool, len(pool), exactly=False) if fits_widths and len(pool) else pool

@@ -4,80 +4,99 @@ import math
 
 import numpy as np
 
-from mfldkit._fields.images.frame_fit import FrameFit, noisy_light
+from mfldkit._fields.images.frame_fit import FrameFit
+from mfldkit._fields.images.noise import median
 from mfldkit._fields.images.scene import Scene
 from mfldkit._fields.images.spot_tests import hot_pixels, spot_tests
+from mfldkit._fields.images.weights import noisy_light
 from mfldkit._inference.outcome import OUT_OF_TIME, Review
 from mfldkit._inference.residuals.evidence import Evidence, Survey
 from mfldkit._inference.residuals.noise_tests import count_noise_test, given_noise_test, noise_tests
 from mfldkit._inference.residuals.residual import LEAST_FREEDOM, scaled_residual
 from mfldkit._inference.residuals.sample_tests import sample_tests
 from mfldkit._support.checks import Array
-from mfldkit._support.deadline import is_out_of_time
+from mfldkit._support.deadline import is_out_of_time, seconds_left
 
 # Testing a residual costs more than the fit. So in a stack, the frames that look ordinary are tested only
-# until they hold this many pixels, and then at this interval.
+# until they hold this many pixels, and then at this interval, and on no more pixels than that.
 _TESTED_PIXELS = 2**14
 _TESTING_INTERVAL = 64
+# The test cannot stop halfway. So a frame that would take it past the deadline is treated like those.
+_PIXELS_PER_SECOND = 2e6
 # A spot is left over if it reaches this many false-alarm levels, well clear of those at the threshold.
 _LEFTOVER_LEVELS = 2
 
 # Each of these is less than what the test itself asks for.
 _ODD_DEVIATIONS = 6.5
-_ODD_SHARE_OF_LIGHT = 0.25  # photon noise is a far smaller share, but a hot pixel leaves more
+_ODD_CONTRAST = 2.5
 _ODD_TIES = 3
 _ODD_CORRELATION = 0.08
 _ODD_SCORE = 4.0
 
 
-def reviewed(fit: FrameFit, index: int = 0) -> Review:
-    """The self-checks of frame number `index`."""
+def reviewed(fit: FrameFit, index: int | None = None) -> Review:
+    """The self-checks of a single image, or of a stack's frame with that `index`."""
     if is_out_of_time():  # the residual of an unfinished fit says nothing about the data
         return Review({}, (OUT_OF_TIME,))
-    is_due = index * fit.scene.frame.model.n_pixels < _TESTED_PIXELS or index % _TESTING_INTERVAL == 0
-    if fit.misfit.freedom < LEAST_FREEDOM or (not is_due and _looks_ordinary(fit.scene)):
+    model = fit.scene.frame.model
+    if fit.misfit.freedom < LEAST_FREEDOM:
         return Review({}, ())
-    return Review(_survey(fit), ())
+    has_time = model.n_pixels <= max(_TESTED_PIXELS, _PIXELS_PER_SECOND * seconds_left())
+    if has_time and (index is None or not _looks_ordinary(fit.scene)):
+        return Review(_survey(fit, model.sides[0]), ())
+    if not has_time and not _looks_ordinary(fit.scene):
+        return Review({}, ("the residual looks odd, but max_time left too little time to test it",))
+    index = index or 0
+    is_due = index * model.n_pixels < _TESTED_PIXELS or index % _TESTING_INTERVAL == 0
+    n_rows = math.ceil(model.sides[0] * min(_TESTED_PIXELS / model.n_pixels, 1))
+    return Review(_survey(fit, n_rows) if is_due else {}, ())
 
 
-def _survey(fit: FrameFit) -> Survey:
-    """The evidence of every test that applies."""
+def _survey(fit: FrameFit, n_rows: int) -> Survey:
+    """The evidence of every test that applies, in that many rows around the middle spot."""
     scene = fit.scene
     frame = scene.frame
     model = frame.model
     misfit = fit.misfit
     _, counts, weights, is_poisson = frame.pixels
+    positions = scene.spots[:, 3 - len(model.sides) : 3].copy()
+    middle = median(positions[:, 0]) if len(fit) else model.sides[0] / 2
+    top = int(np.clip(middle - n_rows / 2, 0, model.sides[0] - n_rows))
+    positions[:, 0] -= top
+    is_inside = abs(positions[:, 0] - (n_rows - 1) / 2) <= n_rows / 2
 
     def laid_out(image: Array) -> Array:
-        return image.T.reshape(*model.sides, -1)
+        return image.T.reshape(*model.sides, -1)[top : top + n_rows]
 
-    is_present = weights > 0
-    data = model.parts(frame.data, model.n_pixels).T
+    is_present = laid_out(weights) > 0
+    if not is_present.any():
+        return {}
+    data = laid_out(model.parts(frame.data, model.n_pixels).T)
+    share = is_present.sum() / frame.n_present
     residual = scaled_residual(
-        laid_out(np.where(is_present, data, np.nan)),
-        laid_out(np.where(is_present, data - model.offset - model.gain * scene.model, 0)),
-        laid_out(model.gain * scene.light * is_present),
+        np.where(is_present, data, np.nan),
+        np.where(is_present, data - model.offset - model.gain * laid_out(scene.model), 0),
+        model.gain * laid_out(scene.light) * is_present,
         laid_out(weights),
         light=laid_out(noisy_light(scene)),
-        n_unknowns=frame.n_present - misfit.freedom,
+        n_unknowns=round(share * (frame.n_present - misfit.freedom)),
         n_channels=math.prod(model.shape) // model.n_pixels,
         rounding_variance=model.gain**2 * max(frame.least_variance, frame.rounding_variance),
         is_exact=misfit.is_exact or 2 * misfit.value <= frame.least_variance * misfit.freedom,
     )
     survey: Survey = {}
-    if len(fit):
-        positions = scene.spots[:, 3 - len(model.sides) : 3]
+    if is_inside.any():
         blur = scene.optics.blur
-        amplitudes = model.gain * scene.spots[:, 3:]
-        survey |= spot_tests(residual, positions, amplitudes, blur.widths, is_gaussian=blur.spline is None)
+        spots = positions[is_inside], model.gain * scene.spots[is_inside, 3:]
+        survey |= spot_tests(residual, *spots, blur.widths, is_gaussian=blur.spline is None)
     if residual.is_negligible:
         return survey
     survey |= sample_tests(residual, hot_pixels(residual))
     survey |= noise_tests(residual, atoms_are_smooth=True)
     if is_poisson:
-        survey["level"] = count_noise_test(counts, scene.model, weights, residual.freedom)
+        survey["level"] = count_noise_test(counts, scene.model, weights, misfit.freedom)
     elif model.rule.noise is not None:
-        survey["level"] = given_noise_test(residual, misfit.value, model.rule.noise)
+        survey["level"] = given_noise_test(residual, share * misfit.value, model.rule.noise)
     if model.rule.count is not None or model.rule.penalty is not None:
         more = FrameFit.of(scene).with_newcomers(misfit.fall_at(_LEFTOVER_LEVELS * model.level), 1)
         survey["leftover"] = Evidence(count=len(more) - len(fit))
@@ -89,15 +108,19 @@ def _looks_ordinary(scene: Scene) -> bool:
     data = scene.pixels.data.ravel()
     value, pulls, curvatures = scene.expansion
     residual = data - scene.model.ravel()
-    # A spot on a hot pixel passes its misfit off as photon noise, so the faint pixels' noise is asked too.
     limit = _ODD_DEVIATIONS**2 * scene.misfit.variance
     large = np.flatnonzero(residual * residual > limit / curvatures.max())
-    sizes, curvatures = abs(residual[large]), curvatures.ravel()[large]
-    is_outlier = (sizes**2 * curvatures > limit) | (
-        sizes > _ODD_SHARE_OF_LIGHT * abs(scene.light.ravel()[large])
-    )
-    if (is_outlier & (curvatures > 0)).any() or np.count_nonzero(data == data.max()) >= _ODD_TIES:
+    large = large[curvatures.take(large) > 0]
+    if (pulls.take(large) * residual[large] > limit).any() or np.count_nonzero(
+        data == data.max()
+    ) >= _ODD_TIES:
         return False
+    # A spot on a hot pixel passes its misfit off as photon noise. But on some axis that pixel stands alone.
+    for stride in np.cumprod((1, *scene.optics.sides[:0:-1])) if len(large) else ():
+        places = (large + np.array([[0], [-stride], [stride]])).clip(0, len(data) - 1)
+        heights = abs(residual[places] + scene.light.take(places))
+        if (heights[0] > _ODD_CONTRAST * heights[1:].max(axis=0)).any():
+            return False
     if scene.frame.n_present < len(data):
         residual *= scene.pixels.weights.ravel() > 0
     least = max(_ODD_CORRELATION, _ODD_SCORE / math.sqrt(scene.frame.n_present))

@@ -20,7 +20,6 @@ from mfldkit._support.checks import Array, require_memory
 # The brightest spot is cut off where it falls to this share of the noise.
 _TAIL = 2e-3
 _BYTES_PER_ENTRY = 32  # the band, its factor and its inverse, and the border with its solution
-_SMALL_BYTES = 2**24  # asking the system for its memory would take longer than filling so little
 
 
 @dataclass(frozen=True)
@@ -183,8 +182,7 @@ class Scene:
         products, columns = basis.border(self.stencil, self.stamps, clusters, curvatures)
         width = size * (1 + int((pairs[:, 1] - pairs[:, 0]).max(initial=0)))
         n_columns = columns.shape[1] * n_parts
-        if (n_bytes := _BYTES_PER_ENTRY * count * size * (width + n_columns)) > _SMALL_BYTES:
-            require_memory(f"a fit of {count} spots", n_bytes)
+        require_memory(f"a fit of {count} spots", _BYTES_PER_ENTRY * count * size * (width + n_columns))
         band = np.zeros((count * size, width))
         add_normal_matrix(self.stencil, self.stamps, self.spots, pairs, curvatures, band)
 

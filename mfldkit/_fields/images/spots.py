@@ -120,17 +120,13 @@ def deconvolve(
             seed=int(generator(seed).integers(2**63)),
         )
         model.weights(data)  # checks them
-        with (
-            progress_bar(progress and movie is None, unit="rounds") as bar,
-            blas_threads(0),
-            np.errstate(all="ignore"),
-        ):
+        bar = progress_bar(progress and movie is None, unit="rounds")
+        with bar, blas_threads(0), np.errstate(all="ignore"):
             images = data if movie is None else movie
             model, shortfalls, fit = calibrated(model, images, bar.update, fits_widths=given_blur is None)
             if movie is None:
-                fields, review = _image_fields(
-                    model, fit_frame(model, data, bar.update) if fit is None else fit
-                )
+                fit = fit_frame(model, data, bar.update) if fit is None else fit
+                fields, review = _image_fields(model, fit)
         if movie is not None:
             model.basis  # noqa: B018 (a background that suits no frame is refused before any is fitted)
             fields, review = fit_stack(movie, model, n_jobs=n_jobs, progress=progress)
