@@ -128,7 +128,9 @@ class Run:
                     result = self._result()
             except (KeyboardInterrupt, _CallbackStop) as stop:
                 cause = "callback" if isinstance(stop, _CallbackStop) else "interrupt"
-                result = self._result()
+                # Ctrl-C can stop NumPy from leaving its own errstate, which makes any NaN a LinAlgError.
+                with np.errstate(all="ignore"):
+                    result = self._result()
         if cause is None:
             cause = (
                 "target"

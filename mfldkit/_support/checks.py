@@ -15,7 +15,8 @@ Array: TypeAlias = NDArray[Any]
 
 _FLOAT_BYTES = 8
 # NumPy's codes for complex numbers, text, dates and durations, whose conversion to float would lose meaning.
-_UNREAL_KINDS = "cUSMm"
+_UNREAL_KINDS = "cUSTMm"
+_UNREAL_TYPES = (str, bytes, np.datetime64, np.timedelta64)  # among objects, as which pandas holds its text
 # An integer up to this size can still be raised to a small power, as a float, in an estimate of memory.
 _LARGEST_INTEGER = 1e50
 # Where the system does not tell its memory, only sizes beyond any workstation are refused.
@@ -91,6 +92,9 @@ def _float_array(name: str, value: Any) -> Array:
         if array.dtype.kind in _UNREAL_KINDS:
             raise TypeError(f"got dtype {array.dtype}")
         require_memory(name, _FLOAT_BYTES * array.size)
+        for kind in set(map(type, array.flat)) if array.dtype == object else ():
+            if issubclass(kind, _UNREAL_TYPES):
+                raise TypeError(f"got entries of type {kind.__name__}")
         if array.dtype == object and "pandas" in sys.modules:  # without pandas there is no pandas.NA
             array = np.where(sys.modules["pandas"].isna(array), np.nan, array)
         array = np.asarray(array, dtype=np.float64, order="C")

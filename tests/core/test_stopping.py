@@ -214,6 +214,24 @@ def test_a_first_ctrl_c_while_the_answer_is_tidied_loses_nothing(monkeypatch):
     assert result.stopped_by == "interrupt"
 
 
+def test_ctrl_c_that_leaves_numpys_error_state_behind_raises_nothing(monkeypatch):
+    kind = type(problems["design"].objective)
+    restrict, count = kind.restrict, iter(range(1, 10**6))
+
+    def interrupting(self, points):
+        if next(count) == 30:
+            np.errstate(all="raise").__enter__()  # as when the signal lands on the way out of numpy.linalg
+            raise KeyboardInterrupt
+        np.divide(0.0, 0.0)
+        return restrict(self, points)
+
+    monkeypatch.setattr(kind, "restrict", interrupting)
+    before = np.geterr()
+    with pytest.warns(mk.ConvergenceWarning, match="was interrupted"):
+        assert mk.solve(problems["design"], seed=0).stopped_by == "interrupt"
+    assert np.geterr() == before
+
+
 def test_a_checkpoint_at_home_brings_its_own_kind_of_generator(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("USERPROFILE", str(tmp_path))

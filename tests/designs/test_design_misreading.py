@@ -99,7 +99,9 @@ def test_the_indices_of_dates_and_numeric_text_are_not_taken_for_their_values(co
         assert mk.optimal_design(indicators, space, seed=0).weights == pytest.approx([1 / 3] * 3)
 
 
-@pytest.mark.parametrize("column", [np.array(["1", "2"]), DAYS[:2].as_unit("ns").to_numpy()])
+@pytest.mark.parametrize(
+    "column", [pd.Series(["1", "2"]), np.array(["1", "2"], object), DAYS[:2].as_unit("ns").to_numpy()]
+)
 def test_settings_and_parameters_as_text_or_dates_are_refused(column):
     design = mk.optimal_design(plane, {"dose": (0, 3), "lot": ["a", "b"]}, seed=0)
     runs = {"dose": column, "lot": ["a", "b"]}

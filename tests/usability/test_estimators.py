@@ -345,15 +345,21 @@ def test_ctrl_c_stops_the_job_around_a_fit(job, call, alpha):
         job(TwoLayerRegressor(alpha=alpha, activation=activation), *bent())
 
 
-@pytest.mark.parametrize("form", ["s", "ms", "us", "ns", "zoned", "durations"])
+@pytest.mark.parametrize(
+    "form", ["s", "ms", "us", "ns", "zoned", "durations", "text", "objects", "categories"]
+)
 def test_dates_and_text_are_not_read_as_numbers(form):
     pd = pytest.importorskip("pandas")
     X, y = bent()
     days = pd.Series(pd.date_range("2020-01-01", periods=60))
+    text = days.dt.strftime("%Y%m%d")
     column = {
         **{unit: days.dt.as_unit(unit) for unit in ("s", "ms", "us", "ns")},
         "zoned": days.dt.tz_localize("UTC"),
         "durations": days - days[0],
+        "text": text,
+        "objects": text.astype(object),
+        "categories": text.astype("category"),
     }[form]
     model = TwoLayerRegressor(alpha=1e-2).fit(pd.DataFrame({"day": X[:, 0]}), y)
     for call in (
