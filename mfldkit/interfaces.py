@@ -6,7 +6,8 @@
 - For a reduction: `ProblemStatement`, `Flow` and `Field`. For an annealer: `Progress`.
 - To check a user's function and differentiate it: `PointFunction`.
 - To check arguments: `real_array`, `real_number`, `positive_number`, `whole_number`, `sample_weights` and
-  `require_memory`. To read a tensor that may be complex or hold labels: `on_host`.
+  `require_memory`. To read data that may be complex or have gaps: `in_double_precision`. To read a tensor
+  of labels: `on_host`.
 - To recognise the arrays of PyTorch and Dask without importing them: `is_tensor` and `is_dask`.
 - To keep a deadline: `is_out_of_time`. To share a pass over data among the cores: `in_parallel`.
 - To silence warnings, safely among threads: `ignoring_warnings`.
@@ -24,6 +25,7 @@ from mfldkit._interfaces.variation import Follower, Pullback, Variation
 from mfldkit._linalg.matrices import Matrix
 from mfldkit._support.checks import (
     Array,
+    in_double_precision,
     is_dask,
     is_tensor,
     on_host,
@@ -56,6 +58,7 @@ __all__ = [
     "Restriction",
     "Variation",
     "ignoring_warnings",
+    "in_double_precision",
     "in_parallel",
     "is_dask",
     "is_out_of_time",

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 _FLOAT_BYTES = 8
-# NumPy's codes for complex numbers, text, dates and durations, whose conversion to float would lose meaning.
-_UNREAL_KINDS = "cUSTMm"
-_UNREAL_TYPES = (str, bytes, np.datetime64, np.timedelta64)  # among objects, as which pandas holds its text
+# Text, records, dates and durations, which NumPy would turn into numbers.
+_NOT_NUMBERS = (str, bytes, np.void, np.datetime64, np.timedelta64)
 # An integer up to this size can still be raised to a small power, as a float, in an estimate of memory.
 _LARGEST_INTEGER = 1e50
 # Where the system does not tell its memory, only sizes beyond any workstation are refused.
@@ -68,6 +67,32 @@ def on_host(value: Any) -> Any:
     return tensor.numpy(force=True)  # which also carries out a pending conjugation
 
 
+def in_double_precision(
+    name: str, value: Any, *, missing: float = np.nan, bytes_per_entry: int = _FLOAT_BYTES
+) -> Array:
+    """Return `value` as a contiguous float64 or complex128 array, which may share its memory.
+
+    Masked entries and `pandas.NA` become `missing`. Text, dates and durations raise a TypeError. Data that
+    the memory cannot hold at `bytes_per_entry` is refused, by its `name`, before it is converted.
+    """
+    if value is None:
+        raise TypeError("got None")
+    array = np.asarray(on_host(value))
+    require_memory(name, bytes_per_entry * array.size)
+    if issubclass(array.dtype.type, _NOT_NUMBERS):
+        raise TypeError(f"got dtype {array.dtype}")
+    if np.ma.isMaskedArray(value):
+        array = np.where(np.ma.getmaskarray(value), np.float64(missing), array)
+    if array.dtype == object and "pandas" in sys.modules:  # without pandas there is no pandas.NA
+        array = np.where(sys.modules["pandas"].isna(array), missing, array)
+    # pandas holds text as objects, whose kind shows only in the entries.
+    kinds = set(map(type, array.flat)) if array.dtype == object else {array.dtype.type}
+    if any(issubclass(kind, _NOT_NUMBERS) for kind in kinds):
+        raise TypeError("got text, dates or durations; convert text with pandas.to_numeric or to_datetime")
+    is_complex = any(issubclass(kind, complex | np.complexfloating) for kind in kinds)
+    return np.asarray(array, dtype=complex if is_complex else float, order="C")
+
+
 def _with_dimensions(name: str, array: Array, allowed: tuple[int, ...]) -> Array:
     """`array`, if its number of dimensions is allowed. One column is accepted in place of a vector."""
     if array.ndim in allowed:
@@ -86,18 +111,9 @@ def _float_array(name: str, value: Any) -> Array:
     if isinstance(value, range):
         require_memory(name, _FLOAT_BYTES * len(value))
     try:
-        if value is None:
-            raise TypeError("got None")
-        array = np.asarray(on_host(value))
-        if array.dtype.kind in _UNREAL_KINDS:
+        array = in_double_precision(name, value)
+        if np.iscomplexobj(array):
             raise TypeError(f"got dtype {array.dtype}")
-        require_memory(name, _FLOAT_BYTES * array.size)
-        for kind in set(map(type, array.flat)) if array.dtype == object else ():
-            if issubclass(kind, _UNREAL_TYPES):
-                raise TypeError(f"got entries of type {kind.__name__}")
-        if array.dtype == object and "pandas" in sys.modules:  # without pandas there is no pandas.NA
-            array = np.where(sys.modules["pandas"].isna(array), np.nan, array)
-        array = np.asarray(array, dtype=np.float64, order="C")
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array of real numbers: {error}") from None
     return array

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mfldkit.interfaces import Array, on_host, require_memory
+from mfldkit.interfaces import Array, in_double_precision
 
 _BYTES_PER_SAMPLE = 160  # a solve holds about twenty arrays of the data's size
 # Between these sizes, even the data's fourth powers neither overflow nor underflow.
@@ -16,9 +16,10 @@ _LARGEST_DATA = 1e70
 
 def measurements(y: ArrayLike) -> Array:
     """A float64 or complex128 copy of `y`, with NaN wherever it is missing."""
-    array = _in_double_precision(y)
-    if np.ma.is_masked(y):
-        array[np.ma.getmask(y)] = np.nan
+    try:
+        array = in_double_precision("y", y, bytes_per_entry=_BYTES_PER_SAMPLE).copy()
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"y must be an array of numbers: {error}") from None
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"y must hold at least one sample, got shape {array.shape}")
     if np.isinf(array).any():
@@ -29,22 +30,6 @@ def measurements(y: ArrayLike) -> Array:
     if size > 0 and not _SMALLEST_DATA < size < _LARGEST_DATA:
         raise ValueError(f"y reaches {size:.1e}; rescale it to between 1e-70 and 1e70")
     return array
-
-
-def _in_double_precision(y: ArrayLike | None) -> Array:
-    try:
-        if y is None:
-            raise TypeError("got None")
-        array = np.asarray(on_host(y))
-        if array.dtype == object:  # such as pandas' text, whose kind shows only in its entries
-            entries = [np.nan if entry is None else entry for entry in array.flat]
-            array = np.array(entries).reshape(array.shape)
-        if array.dtype.kind in "USTMm":  # NumPy would turn strings and dates into numbers
-            raise TypeError(f"got dtype {array.dtype}")
-        require_memory("y", _BYTES_PER_SAMPLE * array.size)
-        return array.astype(complex if array.dtype.kind == "c" else float, order="C")
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"y must be an array of numbers: {error}") from None
 
 
 @dataclass(frozen=True)
