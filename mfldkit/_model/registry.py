@@ -7,7 +7,6 @@ Installed plugins are found through the entry point group "mfldkit", and `regist
 import functools
 import inspect
 import threading
-import warnings
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from mfldkit import hookspecs
 from mfldkit._interfaces.dynamics import Annealer, Reduction
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._interfaces.objective import IncompatibleError, Objective
+from mfldkit._support.warnings import warn
 
 # The base class of each kind. The hook that offers a kind is named mfldkit_<kind>s.
 _BASES: dict[str, type] = {
@@ -185,7 +185,7 @@ def _registry() -> _Registry:
             _shared = _registry_of(installed)
             for failure in _shared.failures:
                 message = f"plugin {failure.provider} was not loaded: {failure.error}"
-                warnings.warn(message, PluginWarning, stacklevel=2)
+                warn(message, PluginWarning)
         return _shared
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import time
-import warnings
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from mfldkit._support.checks import generator, positive_number, whole_number
 from mfldkit._support.deadline import checked_max_time, is_out_of_time, time_limit
 from mfldkit._support.progress import progress_bar
 from mfldkit._support.threads import blas_threads
+from mfldkit._support.warnings import warn
 
 # By default a run starts with as many particles as fill the workspace, within this range.
 _FEWEST_PARTICLES = 1600
@@ -108,9 +108,7 @@ def equilibrate(
         cause = run.complete(count, may_grow=n_particles is None)
         state = equilibrium_of(problem, run.best, History._from_rows(run.rows), cause, widening)
     if not state.converged:
-        warnings.warn(
-            f"equilibrate {_ENDINGS[cause]} {run.shortfall(beta)}", ConvergenceWarning, stacklevel=2
-        )
+        warn(f"equilibrate {_ENDINGS[cause]} {run.shortfall(beta)}", ConvergenceWarning)
     return state
 
 

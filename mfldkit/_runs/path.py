@@ -1,6 +1,5 @@
 """Solutions along a falling penalty, each started from the last."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +24,7 @@ from mfldkit._support.checks import (
 from mfldkit._support.deadline import checked_max_time, is_out_of_time, time_limit
 from mfldkit._support.display import Displayed, Table, counted
 from mfldkit._support.progress import progress_bar
+from mfldkit._support.warnings import warn
 
 _DEFAULT_RANGE = 1e3  # of the strengths, where none need empty the measure: if squared, or with constraints
 _BYTES_PER_RESULT = 1e3  # the least that a result takes
@@ -106,7 +106,7 @@ def _solved_in_turn(
         for strength in strengths:
             if results and is_out_of_time():
                 message = f"path reached max_time after {len(results)} of {len(strengths)} solutions"
-                warnings.warn(message, ConvergenceWarning, stacklevel=3)
+                warn(message, ConvergenceWarning)
                 break
             result = solve(with_strength(problem, strength), seed=rng, **options)
             results.append(result)

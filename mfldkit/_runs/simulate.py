@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +22,7 @@ from mfldkit._support.checks import Array, generator, positive_number, require_m
 from mfldkit._support.deadline import checked_max_time, is_out_of_time, time_limit
 from mfldkit._support.progress import progress_bar
 from mfldkit._support.threads import blas_threads
+from mfldkit._support.warnings import warn
 
 _BLOW_UP = 1e8  # times the size of F at the start, or of the noise: no stable run rises so far
 _DEFAULT_PARTICLES = 1000  # as in the paper's experiment
@@ -112,7 +112,7 @@ def simulate(
                 break
             if is_out_of_time() and swarm.step < n_steps:
                 message = f"simulate reached max_time after {swarm.step:,} of {n_steps:,} steps"
-                warnings.warn(message, ConvergenceWarning, stacklevel=2)
+                warn(message, ConvergenceWarning)
                 break
             bar.update(swarm.step > 0)
     return snapshot(History._from_rows(rows))

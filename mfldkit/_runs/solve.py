@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from mfldkit._runs.run import Run, Settings
 from mfldkit._support.checks import flag, generator, positive_number, real_number, whole_number
 from mfldkit._support.deadline import checked_max_time
 from mfldkit._support.threads import blas_threads
+from mfldkit._support.warnings import warn
 
 _ENDINGS: dict[str | None, str] = {
     "interrupt": "was interrupted",
@@ -114,18 +114,18 @@ def solve(
         result = run.complete()
         cause = run.cause_of_stall() if result.stopped_by == "stall" else None
     if run.checkpoint is not None and run.checkpoint.failure is not None:
-        warnings.warn(f"{run.checkpoint.failure}; the run went on without it", RuntimeWarning, stacklevel=2)
+        warn(f"{run.checkpoint.failure}; the run went on without it", RuntimeWarning)
     if result.failed_checks:
         warn_of_failed_checks(result)
     elif not result.converged and result.stopped_by != "callback":
         ending = _ENDINGS.get(result.stopped_by, "ended")
         message = f"solve {ending} with a gap of {result.gap:.2g}, above tol={settings.tol:g}"
         parts = [message, "the result is the best measure found", cause]
-        warnings.warn("; ".join(filter(None, parts)), ConvergenceWarning, stacklevel=2)
+        warn("; ".join(filter(None, parts)), ConvergenceWarning)
     return result
 
 
 def warn_of_failed_checks(result: Result) -> None:
     """Tell the caller of a public function why its result has no bound."""
     message = f"the result failed its own check, so it has no lower bound: {'; '.join(result.failed_checks)}"
-    warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    warn(message, ConvergenceWarning)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import ClassVar, TypeVar, cast
 
@@ -17,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import mfldkit as mk
 from mfldkit._support.deadline import checked_max_time, seconds_left, time_limit
+from mfldkit._support.warnings import warn
 from mfldkit.estimators._folds import automatic_folds, group_folds
 from mfldkit.estimators._inputs import (
     Seed,
@@ -175,9 +175,10 @@ class TwoLayerEstimator(BaseEstimator):  # type: ignore[misc]
         else:
             network = trainer.fit(choice.best, rows.shares)
         if choice.ran_out_of_time:
-            _warn(
+            warn(
                 f"fit reached max_time after comparing {len(choice.alphas)} values of alpha, and took "
-                f"{choice.best:g}, which may be too large; raise max_time, or give alpha"
+                f"{choice.best:g}, which may be too large; raise max_time, or give alpha",
+                mk.ConvergenceWarning,
             )
         if basis is not None:
             neurons = network.positions
@@ -246,10 +247,6 @@ class TwoLayerEstimator(BaseEstimator):  # type: ignore[misc]
         activation = activation_function(self._fitted_activation)
         batches = gen_batches(X.shape[0], _BATCH_ENTRIES // max(len(biases), 1))
         return np.vstack([activation(X[batch] @ inner + biases) @ outer for batch in batches]) + offsets
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, mk.ConvergenceWarning, stacklevel=5)  # past `_train`, `fit` and `guarded_fit`
 
 
 def _in_given_units(neurons: Array, scaling: Scaling) -> tuple[Array, Array]:

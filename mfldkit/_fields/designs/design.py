@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,6 +47,7 @@ from mfldkit._support.checks import (
 from mfldkit._support.deadline import checked_max_time, is_out_of_time, time_limit
 from mfldkit._support.display import Displayed, Table, counted
 from mfldkit._support.threads import blas_threads
+from mfldkit._support.warnings import warn
 
 # Rounding multiplies the weights by the number of runs, and the products must be right to well within 1.
 _MOST_RUNS = 10**12
@@ -57,8 +57,6 @@ _MOST_EXACT_RUNS = 2000
 _BYTES_PER_RUN = 1e3
 # The printed bound is rounded down to this many decimals, so that it is still a bound.
 _BOUND_DECIMALS = 8
-# A warning points at the line that called `optimal_design`.
-_STACK_LEVEL = 5
 
 _SEARCHED = "estimated: the sensitivity's maximum comes from a multi-start search of the whole space"
 _PROVEN = "proven: the sensitivity was bounded over the whole space"
@@ -137,7 +135,7 @@ class Design(Displayed):
             )
         self._report(bound)
         for message in neglected_models(models, self.weights):
-            warnings.warn(message, RuntimeWarning, stacklevel=_STACK_LEVEL - 1)
+            warn(message, RuntimeWarning)
 
     def _report(self, bound: SupportedBound) -> None:
         """Set the bound, here and in the solver's record, and give its warnings."""
@@ -159,7 +157,7 @@ class Design(Displayed):
             failed_checks = (*self.result.failed_checks, bound.reason)
             self.result = dataclasses.replace(self.result, failed_checks=failed_checks)
         for message in bound.warnings:
-            warnings.warn(message, ConvergenceWarning, stacklevel=_STACK_LEVEL)
+            warn(message, ConvergenceWarning)
 
     def __getstate__(self) -> dict[str, object]:
         """Everything but what is built from the model, which is built again when it is needed."""
@@ -227,9 +225,7 @@ class Design(Displayed):
                     f"no sheet of {n_runs} runs was found that meets the constraints; {advice}"
                 ) from None
             if is_out_of_time():
-                warnings.warn(
-                    "max_time ended the search for a better sheet", ConvergenceWarning, stacklevel=2
-                )
+                warn("max_time ended the search for a better sheet", ConvergenceWarning)
         order = np.lexsort([rng.random(n_runs), run_blocks])
         efficiency = self._efficiency_of_worse(value)
         sheet_blocks = None if blocks is None else run_blocks

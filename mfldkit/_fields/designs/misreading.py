@@ -6,7 +6,6 @@ of dates or of numbers kept as text is a list of labels, of which x holds only t
 
 import re
 import textwrap
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from mfldkit._fields.designs.model import ModelRegressors
 from mfldkit._fields.designs.spaces import RUNS_HINT, SpaceLike, columns_as_runs
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
+from mfldkit._support.warnings import warn
 
 _N_POINTS = 30
 _LIST_WIDTH = 120
@@ -53,7 +53,7 @@ def check_reading(space: SpaceLike, factors: Factors, models: Sequence[ModelRegr
         message = f"space gives {len(space)} factors, one a row, but model never reads {listed}; {RUNS_HINT}"
         if hasattr(space, "ndim") and len(read) <= n_columns < len({str(row) for row in space}):
             raise ValueError(message)
-        warnings.warn(message, stacklevel=3)
+        warn(message)
 
 
 class _ModelProbe:
