@@ -32,11 +32,6 @@ class LinearRows:
     softness: Array
     """(m,), finite and not negative."""
 
-    @classmethod
-    def none(cls, length: int) -> "LinearRows":
-        """No rows, for steps of that length."""
-        return cls(np.zeros((0, length)), np.zeros(0))
-
     @property
     def hard(self) -> Array:
         """The rows that are constraints."""

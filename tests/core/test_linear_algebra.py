@@ -18,6 +18,10 @@ from mfldkit._linalg.systems import LinearRows, System
 FORMS = ["dense", "sparse", "downdated"]
 
 
+def without_rows(length):
+    return LinearRows(np.zeros((0, length)), np.zeros(0))
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
@@ -165,7 +169,7 @@ def test_a_row_can_make_a_dense_system_definite():
 )
 def test_an_indefinite_system_is_refused(matrix):
     with pytest.raises(np.linalg.LinAlgError):
-        System(matrix, LinearRows.none(2)).solver(1.0)
+        System(matrix, without_rows(2)).solver(1.0)
 
 
 # The quadratic programme
@@ -302,7 +306,7 @@ def test_a_large_dense_programme_needs_no_active_set(rng, monkeypatch):
 
 def test_a_start_of_zero_rises_only_where_it_gains(rng, form):
     gram = gram_matrix(rng, form, 20)
-    no_rows = LinearRows.none(20)
+    no_rows = without_rows(20)
     assert_equal(nonnegative_minimiser(gram, np.ones(20), np.zeros(20), no_rows), 0)
     planted = Planted.around(rng, gram, np.zeros(20), no_rows, random_measure(rng, 20, 1 / 2))
     planted.assert_is_optimal(planted.solution())
@@ -313,13 +317,13 @@ def test_a_slightly_indefinite_matrix_is_solved_and_a_grossly_indefinite_one_kee
     start = np.array([0.0, 1])
     slightly = np.array([[1, 1 + 1e-7], [1 + 1e-7, 1]])
     grossly = np.array([[1.0, 3], [3, 1]])
-    assert_allclose(nonnegative_minimiser(slightly, slope, start, LinearRows.none(2)), [2, 0], rtol=1e-4)
-    assert_equal(nonnegative_minimiser(grossly, slope, start, LinearRows.none(2)), start)
+    assert_allclose(nonnegative_minimiser(slightly, slope, start, without_rows(2)), [2, 0], rtol=1e-4)
+    assert_equal(nonnegative_minimiser(grossly, slope, start, without_rows(2)), start)
 
 
 def test_weights_that_have_all_but_underflowed_go_to_zero():
     start = np.full(3, 3e-309)
-    x = nonnegative_minimiser(np.zeros((3, 3)), np.full(3, 8e5), start, LinearRows.none(3))
+    x = nonnegative_minimiser(np.zeros((3, 3)), np.full(3, 8e5), start, without_rows(3))
     assert_equal(x, 0)
 
 

@@ -61,7 +61,7 @@ def stepper_near(kind, atoms, distance):
     rng = np.random.default_rng(0)
     points = atoms.points + distance * rng.uniform(-1, 1, atoms.points.shape)
     weights = kind.feasible(atoms.weights * (1 + distance * rng.uniform(-1, 1, atoms.weights.shape)))
-    return Stepper(kind, model_at(kind, kind.atoms(points, weights), differences=True), exact=True)
+    return Stepper(kind, model_at(kind, kind.atoms(points, weights)), exact=True)
 
 
 def test_no_small_change_improves_the_end_of_a_slide(optimum):
@@ -100,7 +100,7 @@ def test_a_step_keeps_unit_mass_by_itself():
 def test_a_weight_that_would_change_sign_stops_at_zero():
     kind = kind_named("tv")
     start = kind.atoms(np.r_[PLACES, [[2.6]]], np.r_[SIZES, [[1e-3]]])
-    stepper = Stepper(kind, model_at(kind, start, differences=True), exact=False)
+    stepper = Stepper(kind, model_at(kind, start), exact=False)
     step = stepper.propose(np.full(4, 1e-4))
     trial = stepper.take(step, step.gains.sum())
     assert step.removed.tolist() == [False, False, False, True]
@@ -125,7 +125,7 @@ def many_spots():
     problem = mk.Problem(objective, mk.manifold("box", [0, 0], [239, 239]), mk.TV(0.01))
     kind = kind_of(problem.objective, problem.penalty)
     start = kind.atoms(places + 0.05, np.ones((len(places), 1)))
-    return Stepper(kind, model_at(kind, start, differences=True), exact=False)
+    return Stepper(kind, model_at(kind, start), exact=False)
 
 
 def test_only_the_atom_that_spoils_a_step_is_damped_more(many_spots):

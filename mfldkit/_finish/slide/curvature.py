@@ -15,12 +15,12 @@ _DIPOLE_LENGTH = 1e-3
 
 
 def position_hessians(
-    kind: Kind, restriction: Restriction, atoms: Atoms, basis: Array, magnitudes: Array | None
+    kind: Kind, restriction: Restriction, atoms: Atoms, basis: Array, magnitudes: Array
 ) -> tuple[Array, Array | None]:
     """The second derivatives of ⟨a, G'(w)⟩ + |a| price(w) for each atom, with G' held fixed.
 
     Return those in (w, w), (k, dim, dim), and for vector weights those in (w, a), (k, dim, q). Differences
-    need the `magnitudes` of the terms, (k,). With None, what the objective does not know counts as zero.
+    need the `magnitudes` of the terms, (k,).
     """
     weights = atoms.weights
     variation = restriction.variation(weights)
@@ -29,8 +29,6 @@ def position_hessians(
         exact = variation.hessian(atoms.points, weights, basis)
         if exact is not None:
             return exact, None
-    if magnitudes is None:
-        return np.zeros((len(weights), basis.shape[1], basis.shape[1])), None
     price = kind.price(atoms)
     sizes = row_norms(weights)
     directions = unit_rows(weights)

@@ -60,7 +60,6 @@ def slide(
     good: float = -math.inf,
     since: float | None = None,
     negligible: Callable[[float], float] | None = None,
-    differences: bool = True,
 ) -> Atoms:
     """Descend to a local minimum, to machine precision. Atoms whose weight reaches zero are dropped.
 
@@ -71,8 +70,6 @@ def slide(
         good: Below this value the slide also ends once it crawls, which tends to mean a missing atom.
         since: The value from which the whole fall counts in judging a crawl; by default that of `atoms`.
         negligible: The gain at which to end, given the value.
-        differences: Whether second derivatives that the objective does not know are differenced. If
-            not, they are left out, as in the Gauss-Newton method.
     """
     start = atoms
     since = since or start.value
@@ -89,7 +86,7 @@ def slide(
             break
         magnitude = kind.objective.magnitude(atoms.value) + abs(kind.cost(atoms.points, atoms.weights))
         rounding = kind.objective.precision * magnitude
-        stepper = Stepper(kind, model_at(kind, atoms, differences=differences), exact=exact)
+        stepper = Stepper(kind, model_at(kind, atoms), exact=exact)
         accepted = _accepted_step(stepper, damping, rounding, last_gain)
         if accepted is None:
             ending = "no step that gains"

@@ -85,11 +85,8 @@ class QuadraticModel:
         return (change * self.units)[:, self.channels :] / remaining[:, None]
 
 
-def model_at(kind: Kind, atoms: Atoms, *, differences: bool) -> QuadraticModel:
-    """The model around `atoms`, none of which has zero weight.
-
-    Without `differences`, the second derivatives of G' are left out unless the objective knows them.
-    """
+def model_at(kind: Kind, atoms: Atoms) -> QuadraticModel:
+    """The model around `atoms`, none of which has zero weight."""
     restriction = kind.objective.restrict(atoms.points)
     price = kind.price(atoms)
     channels = atoms.weights.shape[1]
@@ -107,7 +104,7 @@ def model_at(kind: Kind, atoms: Atoms, *, differences: bool) -> QuadraticModel:
 
     # The size of each atom's terms in the value, against which rounding and peak widths are judged.
     magnitudes = sizes * (row_norms(variation) + np.abs(prices))
-    hessians, mixed = position_hessians(kind, restriction, atoms, basis, magnitudes if differences else None)
+    hessians, mixed = position_hessians(kind, restriction, atoms, basis, magnitudes)
     blocks = _own_blocks(atoms, prices, hessians, mixed)
     gauss_newton = gauss_newton_matrix(kind, restriction, atoms, basis)
 

@@ -10,7 +10,6 @@ Source: Wikipedia, "Frisch–Waugh–Lovell theorem", for the background's part.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,19 +25,6 @@ from mfldkit_plugins.objectives.blasso.variation import Correlation, correlation
 # iterations keep up with the particles.
 _EXPLORING_RTOL = 1e-4
 _EXPLORING_ITERATIONS = 4
-
-
-class Coupling(NamedTuple):
-    """The loss's terms in p further unknowns, whose derivatives of the model are D. The atoms' are J."""
-
-    slope: Array
-    """Dᵀ∇R, (p,)."""
-    atoms_slope: Array
-    """Jᵀ∇R, in the order of `Spikes.curvature`."""
-    curvature: Array
-    """DᵀHD, (p, p)."""
-    mixed: Array
-    """JᵀHD, with a column for each of the p unknowns."""
 
 
 class Spikes(Restriction):
@@ -122,26 +108,6 @@ class Spikes(Restriction):
         mix[:, :channels, 0] = np.eye(channels)
         mix[:, channels:, 1:] = moves[..., None] * weights[:, None, None]
         return self._gram_of(self._atoms, weights, mix.reshape(*mix.shape[:3], *self._model.weight_shape))
-
-    def coupling(self, weights: Array, basis: Array, derivatives: list[Array]) -> Coupling:
-        """What further unknowns add to `curvature`, given the model's `derivatives`, each shaped like y."""
-        fit = self.fit(weights)
-        hessian = self._model.loss.hessian(fit)
-        fields = [self._model.layout.fold(derivative) for derivative in derivatives]
-        products = [hessian(field) for field in fields]
-        moves = basis.reshape(*basis.shape[:2], -1)
-
-        def along_atoms(field: Array) -> Array:
-            values, gradients = self._atoms.correlate(field, 1)
-            return np.hstack([values, np.einsum("kmd,kdq,kq->km", moves, gradients, weights)]).ravel()
-
-        flat = np.reshape(fields, (len(fields), -1))
-        return Coupling(
-            slope=flat @ fit.gradient.ravel(),
-            atoms_slope=along_atoms(fit.gradient),
-            curvature=flat @ np.reshape(products, flat.shape).T,
-            mixed=np.stack([along_atoms(product) for product in products], axis=1),
-        )
 
     def _gram_of(self, atoms: SampledAtoms, weights: Array, mix: Array) -> Matrix:
         """G'' at `weights` between the combinations `mix`, (k, r, S, C, P), of atoms and derivatives."""
