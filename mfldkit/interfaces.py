@@ -1,7 +1,7 @@
 """What plugin authors need beyond the base classes that `mfldkit` itself exports.
 
 - For an objective: `Restriction`, `Variation`, `Pullback`, `Follower`, `Preconditioner`, `Matrix` and
-  `Penalty`.
+  `Penalty`. To set hints to the solver from the data, unless a subclass has its own: `suggest`.
 - For a manifold: `Coordinates`.
 - For a reduction: `ProblemStatement`, `Flow` and `Field`. For an annealer: `Progress`.
 - To check a user's function and differentiate it: `PointFunction`.
@@ -17,6 +17,7 @@
 from mfldkit._derivatives.functions import PointFunction
 from mfldkit._interfaces.dynamics import Field, Flow, Progress
 from mfldkit._interfaces.feature_map import FeatureMap
+from mfldkit._interfaces.hints import suggest
 from mfldkit._interfaces.manifold import Coordinates
 from mfldkit._interfaces.penalty import Penalty
 from mfldkit._interfaces.restriction import Preconditioner, Restriction
@@ -72,6 +73,7 @@ __all__ = [
     "row_norms",
     "row_scale",
     "sample_weights",
+    "suggest",
     "unit_rows",
     "whole_number",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 
 from mfldkit._dynamics.driver import Swarm
 from mfldkit._interfaces.dynamics import Field
-from mfldkit._support.checks import Array
+from mfldkit._support.resampling import systematic_indices
 
 # The default growth is exp(−rate · excess), where the excess of F' over its mean is in units of its scale.
 _GROWTH_RATE = 0.5
@@ -36,16 +36,10 @@ def grow(swarm: Swarm, field: Field, rate: float, rng: np.random.Generator) -> N
         _resample(swarm, rng)
 
 
-def systematic_parents(masses: Array, count: int, rng: np.random.Generator) -> Array:
-    """`count` indices, in order. Each one's number of copies is within one of `count` times its mass."""
-    marks = (np.arange(count) + rng.random()) / count
-    return np.minimum(np.searchsorted(np.cumsum(masses), marks), len(masses) - 1)
-
-
 def _resample(swarm: Swarm, rng: np.random.Generator) -> None:
     """Give the particles equal masses."""
     count = len(swarm.masses)
-    parents = systematic_parents(swarm.masses, count, rng)
+    parents = systematic_indices(swarm.masses, count, rng.random())
     swarm.particles = swarm.particles[parents]
     swarm.masses = np.full(count, 1 / count)
     if swarm.velocity is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mfldkit._interfaces.feature_map import FeatureMap
+from mfldkit._interfaces.hints import is_set
 from mfldkit._interfaces.objective import Objective
 from mfldkit._interfaces.sums import Sum
 
@@ -41,5 +42,4 @@ def _maps_of_unknown_smoothness(objective: Objective) -> Sequence[FeatureMap]:
     """The feature maps of those terms that do not set `is_smooth`, in their class or on themselves."""
     if isinstance(objective, Sum):
         return [features for _, part in objective.terms for features in _maps_of_unknown_smoothness(part)]
-    owners = [objective, *(kind for kind in type(objective).__mro__ if kind is not Objective)]
-    return () if any("is_smooth" in vars(owner) for owner in owners) else objective.feature_maps()
+    return () if is_set(objective, "is_smooth") else objective.feature_maps()

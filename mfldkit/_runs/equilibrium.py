@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from mfldkit._dynamics.birth_death import systematic_parents
 from mfldkit._dynamics.gibbs.energy import Anchor, Energy
 from mfldkit._dynamics.gibbs.mean_field import Estimate
 from mfldkit._dynamics.gibbs.population import Population
@@ -21,6 +20,7 @@ from mfldkit._result import History, integral_of
 from mfldkit._support.checks import Array, generator, whole_number
 from mfldkit._support.display import Displayed, Table, counted
 from mfldkit._support.pickling import Stored, unpickled
+from mfldkit._support.resampling import systematic_indices
 from mfldkit._support.storage import write_archive
 
 CHECKED_PARTICLES = 16
@@ -103,7 +103,7 @@ class Equilibrium(Displayed):
         n = whole_number("n", n, least=0)
         count = checked_particle_count(problem, max(n, _FEWEST_CHAINS))
         rng = generator(seed)
-        starts = self.positions[rng.permutation(systematic_parents(self.masses, count, rng))]
+        starts = self.positions[rng.permutation(systematic_indices(self.masses, count, rng.random()))]
         final_beta = self._law.final_beta
         with np.errstate(all="ignore"):
             chains = Population.drawn(

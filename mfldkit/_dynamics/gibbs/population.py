@@ -18,7 +18,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import brentq
 
-from mfldkit._dynamics.birth_death import systematic_parents
 from mfldkit._dynamics.driver import Swarm, drive
 from mfldkit._dynamics.gibbs.dual import normalised
 from mfldkit._dynamics.gibbs.energy import Energy
@@ -29,6 +28,7 @@ from mfldkit._interfaces.objective import Objective
 from mfldkit._interfaces.zero import Zero
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
+from mfldkit._support.resampling import systematic_indices
 
 _EVENNESS = 0.5  # the effective share that a stage leaves. More means more stages, and no smaller error.
 _FIRST_LENGTH = 0.3  # of the length scale, over √dim. The acceptance rate soon corrects it.
@@ -117,7 +117,7 @@ class Population:
     def resampled(self, rng: np.random.Generator) -> "Population":
         """Copies of the particles, with equal weights."""
         count = len(self.points)
-        chosen = systematic_parents(normalised(self.log_weights)[0], count, rng)
+        chosen = systematic_indices(normalised(self.log_weights)[0], count, rng.random())
         return dataclasses.replace(
             self,
             points=self.points[chosen],

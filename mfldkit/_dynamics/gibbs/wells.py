@@ -11,7 +11,6 @@ import dataclasses
 import numpy as np
 from scipy.special import logsumexp
 
-from mfldkit._dynamics.birth_death import systematic_parents
 from mfldkit._dynamics.gibbs.energy import Energy
 from mfldkit._dynamics.gibbs.fit import Fitter
 from mfldkit._dynamics.gibbs.mean_field import Estimate
@@ -19,6 +18,7 @@ from mfldkit._dynamics.gibbs.population import Population
 from mfldkit._dynamics.gibbs.response import Allocation
 from mfldkit._model.problem import Problem
 from mfldkit._support.checks import Array
+from mfldkit._support.resampling import systematic_indices
 
 _MOST_CHAINS = 48
 _WARMING_STEPS = 32  # a length can fall by e^24 in these
@@ -38,7 +38,7 @@ def missed_gain(problem: Problem, estimate: Estimate, minima: Array, rng: np.ran
         return 0.0
 
     count = len(minima)
-    typical = population.points[systematic_parents(fit.allocation.masses, _MOST_CHAINS, rng)]
+    typical = population.points[systematic_indices(fit.allocation.masses, _MOST_CHAINS, rng.random())]
     ends, energies, log_lengths = _warmed(population, energy, np.concatenate([minima, typical]), rng)
     log_masses = beta * (fit.allocation.masses @ population.energies - energies[:count])
     log_masses += population.manifold.dim * (log_lengths[:count] - log_lengths[count:].mean())

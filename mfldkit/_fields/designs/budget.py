@@ -22,6 +22,7 @@ from mfldkit._result import Result
 from mfldkit._runs.facade import Finisher
 from mfldkit._support import deadline
 from mfldkit._support.checks import Array
+from mfldkit._support.resampling import systematic_indices
 from mfldkit_plugins.objectives.design.prior import checked_prior, normalised_prior
 
 # The model is timed on this many points: enough that they count beside the cost of the call itself.
@@ -168,8 +169,7 @@ def _thinned(objective: DesignObjectiveArguments, count: int) -> DesignObjective
     n_samples = len(regressors.samples)
     prior = checked_prior(normalised_prior(objective["prior_weights"]), n_samples)
     order = _principal_order(regressors.samples)
-    quantiles = (np.arange(count) + 1 / 2) / count
-    chosen, repeats = np.unique(order[np.searchsorted(prior[order].cumsum(), quantiles)], return_counts=True)
+    chosen, repeats = np.unique(order[systematic_indices(prior[order], count, 1 / 2)], return_counts=True)
 
     thinned = objective.copy()
     thinned["regressors"] = regressors.of_samples(chosen)

@@ -16,6 +16,7 @@ from mfldkit._fields.designs.exact.slide import slid
 from mfldkit._fields.designs.exact.swaps import has_formula
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
+from mfldkit._support.resampling import systematic_indices
 
 # Work counts the swaps that one pass over all sheets scores, for each prior sample.
 _WORK_PER_ROUND = 1e6
@@ -71,8 +72,7 @@ def rounded_sheets(
     sheets = []
     for _ in range(count):
         order = rng.permutation(len(weights))
-        quantiles = (np.arange(n_runs) + rng.random()) / n_runs
-        chosen = np.searchsorted(weights[order].cumsum()[:-1], quantiles)
+        chosen = systematic_indices(weights[order], n_runs, rng.random())
         sheets.append(support[order[rng.permutation(chosen)]])
     return np.array(sheets)
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.ndimage import maximum_filter
 
-from mfldkit.interfaces import Array, Matrix
+from mfldkit.interfaces import Array, Matrix, suggest
 from mfldkit_plugins.objectives.blasso import assembly
 from mfldkit_plugins.objectives.blasso.blur_spline import BlurSpline
 from mfldkit_plugins.objectives.blasso.objective import Blasso
@@ -44,8 +44,8 @@ class MeasuredBlasso(Blasso):
         super().prepare()
         lower, upper, _ = self.manifold.coordinates()
         shares = self._sigma / (upper - lower)[: self._spline.dim]
-        self._suggest("resolution", float(shares.min()) * self.manifold.normalized().length_scale)
-        self._suggest("newton_limit", math.inf)
+        suggest(self, resolution=float(shares.min()) * self.manifold.normalized().length_scale)
+        suggest(self, newton_limit=math.inf)
 
     def defining_arrays(self) -> list[Array]:
         depths = np.zeros(0) if self._spline.depths is None else self._spline.depths

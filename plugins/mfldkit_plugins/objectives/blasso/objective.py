@@ -24,6 +24,7 @@ from mfldkit.interfaces import (
     real_array,
     real_number,
     sample_weights,
+    suggest,
     whole_number,
 )
 from mfldkit_plugins.objectives.blasso import arguments, assembly, seeding
@@ -126,7 +127,6 @@ class Blasso(mk.Objective):
         self._amplitudes = amplitudes
         self._normalize = normalize
         self._background = arguments.own_background(background)
-        self._suggested: dict[str, float | None] = {}
 
         self.data = measurements(y)
         self._weights = sample_weights(sample_weight, present=~np.isnan(self.data))
@@ -165,28 +165,18 @@ class Blasso(mk.Objective):
         self._complex_amplitudes = instrument.complex_amplitudes
         self._latest: Spikes | None = None
 
-        self._suggest("least_value", loss.least_value)
+        suggest(self, least_value=loss.least_value)
         self.amplitude_shape = (model.n_channels,) if model.n_channels > 1 else ()
         self.n_samples = int(np.count_nonzero(loss.weights))
         self.n_background = loss.least_squares.background_rank
         if isinstance(model.operator, GaussianBlur):
-            self._suggest("newton_limit", math.inf)  # Newton's matrix is sparse, so it pays at any size
+            suggest(self, newton_limit=math.inf)  # Newton's matrix is sparse, so it pays at any size
         if model.domain is not None:
             if not self._damped:  # the width of a damped line grows with its rate
-                self._suggest("resolution", self._narrowest_width(model.domain.lower))
+                suggest(self, resolution=self._narrowest_width(model.domain.lower))
             self._seeds = seeding.find_seeds(model)
-            self._suggest("default_particles", max(math.ceil(self._seeds.shares.sum()), _FEWEST_PARTICLES))
-            self._suggest("exploration_steps", _SEEDED_STEPS)
-
-    def _suggest(self, name: str, value: float | None) -> None:
-        """Set a hint to the solver, unless a subclass or the user has set it."""
-        if name in vars(self):
-            is_free = name in self._suggested and getattr(self, name) == self._suggested[name]
-        else:
-            is_free = next(kind for kind in type(self).__mro__ if name in vars(kind)) is mk.Objective
-        if is_free:
-            setattr(self, name, value)
-            self._suggested = self._suggested | {name: value}  # copies of this objective share the old one
+            suggest(self, default_particles=max(math.ceil(self._seeds.shares.sum()), _FEWEST_PARTICLES))
+            suggest(self, exploration_steps=_SEEDED_STEPS)
 
     def defining_arrays(self) -> list[Array]:
         """The data and every setting of G. A function of the user's is known only by its values."""

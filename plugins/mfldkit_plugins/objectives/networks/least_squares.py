@@ -10,10 +10,17 @@ import autograd.numpy as anp
 import numpy as np
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, FeatureMap, PointFunction, Restriction, real_array, sample_weights
+from mfldkit.interfaces import (
+    Array,
+    FeatureMap,
+    PointFunction,
+    Restriction,
+    real_array,
+    sample_weights,
+    suggest,
+)
 from mfldkit_plugins.objectives.networks.activations import Elementwise, checked_activation
 from mfldkit_plugins.objectives.networks.arrays import Namespace, UserData
-from mfldkit_plugins.objectives.networks.hints import suggest
 from mfldkit_plugins.objectives.networks.losses import Squared
 from mfldkit_plugins.objectives.networks.network import Network
 from mfldkit_plugins.objectives.networks.rows import Block
@@ -36,8 +43,6 @@ class LeastSquares(mk.Objective):
     """
 
     measures = ("signed",)
-    _suggested: dict[str, object]
-    """The hints that `bind` took from the data and the manifold."""
 
     def __init__(
         self,
@@ -64,13 +69,7 @@ class LeastSquares(mk.Objective):
         if type(self) is LeastSquares and vars(self).keys() == {"_form"}:
             return form
         custom = self._around(form)
-        # Hints that an earlier manifold gave are taken afresh.
-        for name, value in vars(custom).pop("_suggested", {}).items():
-            if getattr(custom, name) == value:
-                delattr(custom, name)
-        own = set(vars(custom))
         suggest(custom, **{name: getattr(form, name) for name in _HINTS})
-        custom._suggested = {name: value for name, value in vars(custom).items() if name not in own}
         return super(LeastSquares, custom).bind(manifold)
 
     def _around(self, form: mk.Objective) -> "LeastSquares":

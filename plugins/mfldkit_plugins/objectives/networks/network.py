@@ -15,10 +15,9 @@ from collections.abc import Sequence
 import numpy as np
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, Restriction, Variation
+from mfldkit.interfaces import Array, Restriction, Variation, suggest
 from mfldkit_plugins.objectives.networks.activations import Activation, TwoSlopes
 from mfldkit_plugins.objectives.networks.anisotropy import Anisotropy, PrincipalAxes
-from mfldkit_plugins.objectives.networks.hints import suggest
 from mfldkit_plugins.objectives.networks.losses import Loss
 from mfldkit_plugins.objectives.networks.neurons import Neurons, features_in_memory
 from mfldkit_plugins.objectives.networks.rows import LocalRows, Rows, single_precision
