@@ -5,8 +5,7 @@ of a response surface does, this finds it. A few landmarks are fitted all at onc
 by the multiplicative algorithm, and a sample of them is fitted. Column generation then adds those that still
 ask for weight. Alone, it would crawl wherever thousands of landmarks are equally good.
 
-Source: Wikipedia, "Column generation"; the R package OptimalDesign, help page `od_MUL`, for the
-multiplicative algorithm.
+Source: the R package OptimalDesign, help page `od_MUL`, for the multiplicative algorithm.
 """
 
 import math

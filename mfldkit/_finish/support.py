@@ -3,7 +3,7 @@
 A pivoted Cholesky factorisation of the atoms' Gram matrix finds r independent conditions that fix the
 prediction and the total size. Non-negative least squares then meets them at a vertex, on at most r atoms.
 
-Source: Wikipedia, "Carathéodory's theorem (convex hull)".
+Source: Rockafellar, "Convex Analysis", 1970, section 17, for Carathéodory's theorem.
 """
 
 import math

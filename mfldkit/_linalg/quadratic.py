@@ -5,8 +5,8 @@ method of Lawson and Hanson. A large or sparse one goes to Mehrotra's predictor-
 method. Both work in variables of unit curvature, with a slight pull towards the start that makes a singular
 programme well posed.
 
-Source: SciPy's documentation of `scipy.optimize.nnls`, which follows Lawson and Hanson; Wikipedia, "Mehrotra
-predictor-corrector method".
+Sources: Lawson and Hanson, "Solving Least Squares Problems", 1974. Mehrotra, "On the Implementation of a
+Primal-Dual Interior Point Method", 1992.
 """
 
 import math

@@ -3,7 +3,7 @@
 The matrix is factored once, dense or banded. A low-rank downdate and each linear row then cost one more
 solve with that factor, so a sparse matrix never has to be filled in.
 
-Source: Wikipedia, "Woodbury matrix identity".
+Source: Hager, "Updating the Inverse of a Matrix", SIAM Review 31 (1989).
 """
 
 from dataclasses import dataclass

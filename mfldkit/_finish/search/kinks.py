@@ -3,7 +3,7 @@
 Line searches and Newton's method jam on a kink. These steps never look at the score, so they cross small
 ridges while they are long, and settle on sharp ones as they shrink.
 
-Source: Wikipedia, "Subgradient method".
+Source: Shor, "Minimization Methods for Non-Differentiable Functions", 1985.
 """
 
 import numpy as np

@@ -2,8 +2,6 @@
 
 A smooth score is climbed by cheap gradient steps, and only the contenders among the ends get Newton's method.
 A score with kinks is climbed by the subgradient method.
-
-Source: MathWorks, "How GlobalSearch and MultiStart Work".
 """
 
 import numpy as np

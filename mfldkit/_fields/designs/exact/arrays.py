@@ -4,7 +4,8 @@ For a prime number s of levels and sᵏ runs, the columns are the distinct linea
 in the Rao-Hamming construction. Two levels and other multiples of 4 runs need a Hadamard matrix, which comes
 from Paley's two constructions and from doubling.
 
-Source: Wikipedia, "Orthogonal array" and "Paley construction".
+Sources: Hedayat, Sloane and Stufken, "Orthogonal Arrays: Theory and Applications", 1999. Paley, "On
+Orthogonal Matrices", 1933.
 """
 
 import math

@@ -2,7 +2,7 @@
 
 Each sheet has its own step, and refuses one that raises its merit or still breaks a constraint once restored.
 
-Source: Wikipedia, "Barzilai-Borwein method".
+Source: Barzilai and Borwein, "Two-Point Step Size Gradient Methods", 1988.
 """
 
 import numpy as np

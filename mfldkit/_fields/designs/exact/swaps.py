@@ -8,7 +8,7 @@ With V = M⁻¹, d(x, y) = xᵀ V y and a(x, y) = xᵀ V K Kᵀ V y, the Sherman
 V, and d(y, y) and a(y, y) for every candidate, are kept up to date by rank-one updates. Other criteria, and
 several responses, have no such formula. Their most promising swaps are valued directly.
 
-Source: Wikipedia, "Sherman–Morrison formula" and "Matrix determinant lemma".
+Source: Hager, "Updating the Inverse of a Matrix", SIAM Review 31 (1989).
 """
 
 from typing import Protocol

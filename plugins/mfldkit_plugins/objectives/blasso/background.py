@@ -9,7 +9,7 @@ So the background never needs to be an unknown of the problem: it is enough to u
 same holds for the Hessian of any loss, with the loss's second derivatives in W. Each channel has its own
 weights and its own coefficients.
 
-Source: Wikipedia, "Frisch–Waugh–Lovell theorem".
+Source: Lovell, "Seasonal Adjustment of Economic Time Series and Multiple Regression Analysis", 1963.
 """
 
 import numpy as np

@@ -4,8 +4,6 @@
 
 R is convex because ℓ is. Its gradient is that of the sum at the best b, and is orthogonal to the columns.
 A missing sample has weight 0. For the squared loss, the best b is a weighted least-squares fit.
-
-Source: Wikipedia, "Frisch–Waugh–Lovell theorem".
 """
 
 from abc import ABC, abstractmethod

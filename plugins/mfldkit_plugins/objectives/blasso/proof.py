@@ -17,8 +17,10 @@ how tight the bound is and how long it takes. The arithmetic is ordinary floatin
 holds up to the rounding of f. At a limit on time or memory, the open cells are closed as they are, which
 gives a looser bound that is still valid.
 
-Source: Wikipedia, "αBB", for the ceilings; Kazazakis and Adjiman, "Arbitrarily Tight αBB Underestimators
-of General Non-linear Functions over Sub-optimal Domains", 2018, introduction, for branch and bound.
+Source: Adjiman, Dallwig, Floudas and Neumaier, "A Global Optimization Method, αBB, for General
+Twice-Differentiable Constrained NLPs", part I, 1998, for the ceilings; Kazazakis and Adjiman,
+"Arbitrarily Tight αBB Underestimators of General Non-linear Functions over Sub-optimal Domains", 2018,
+introduction, for branch and bound.
 """
 
 import itertools

@@ -4,8 +4,6 @@ With the atoms' samples as the columns of Φ, G is R(Φ a) in the weights a. Its
 is the loss's. For the Gauss-Newton matrix of weights and positions together, the atoms' derivatives join
 the columns. H is a diagonal matrix less a low-rank part for the background, so each of these matrices
 is a weighted Gram matrix less a low-rank part.
-
-Source: Wikipedia, "Frisch–Waugh–Lovell theorem", for the background's part.
 """
 
 import math

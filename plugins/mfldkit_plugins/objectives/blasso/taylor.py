@@ -11,7 +11,8 @@ second. A step δ from the model's point stays in a box, on which |δ| ≤ ρ. T
 
 All functions work on M points at once, with lengths in the operator's widths.
 
-Source: Wikipedia, "αBB".
+Source: Adjiman, Dallwig, Floudas and Neumaier, "A Global Optimization Method, αBB, for General
+Twice-Differentiable Constrained NLPs", part I, 1998.
 """
 
 from collections.abc import Callable

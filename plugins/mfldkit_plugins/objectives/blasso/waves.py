@@ -8,8 +8,6 @@ against the samples is one matrix product. The inner products of waves are geome
 
 That costs k² √n in place of k² n. Unlike the quotient (1 − zⁿ) / (1 − z) and its derivatives, it loses no
 digits when two waves nearly coincide.
-
-Source: Wikipedia, "Geometric series".
 """
 
 import math
