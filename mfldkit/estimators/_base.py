@@ -32,7 +32,7 @@ from mfldkit.estimators._samples import DistinctRows, Scaling, narrowed
 from mfldkit.estimators._selection import PenaltyChoice, choose_penalty
 from mfldkit.estimators._training import Fold, Trainer, activation_function, outer_weights
 from mfldkit.interfaces import Array, on_host, positive_number, real_array, whole_number
-from mfldkit_plugins.objectives.networks.activations import Elementwise
+from mfldkit_plugins.objectives.networks import Elementwise
 
 # With fewer distinct rows, the rest say nothing about a held-out one, and "auto" takes a fixed penalty.
 _FEWEST_TO_HOLD_OUT = 8

@@ -15,7 +15,7 @@ from mfldkit._runs.facade import Atoms, Finisher, with_strength
 from mfldkit._support.deadline import seconds_left
 from mfldkit._support.warnings import ignoring
 from mfldkit.interfaces import Array
-from mfldkit_plugins.objectives.networks.activations import Elementwise, named_activation
+from mfldkit_plugins.objectives.networks import Elementwise, named_activation
 
 Fold: TypeAlias = tuple[Array, Array]
 """Each distinct row's share of the training part, and of the held-out part."""

@@ -107,6 +107,13 @@ def test_plugins_import_only_public_names():
     assert all(name is None or name in importlib.import_module(module).__all__ for module, name in used)
 
 
+def test_the_top_layer_imports_only_names_that_plugins_export():
+    trees = [tree for name, tree in TREES.items() if part_of(name) in TOP]
+    used = {pair for tree in trees for pair in imports(tree) if pair[0].startswith("mfldkit_plugins")}
+    exported = {module: getattr(importlib.import_module(module), "__all__", ()) for module, _ in used}
+    assert used and [(module, name) for module, name in used if name not in exported[module]] == []
+
+
 @pytest.mark.parametrize(
     "first", ["mfldkit", "mfldkit_plugins.objectives.networks", "mfldkit_plugins.objectives.blasso"]
 )

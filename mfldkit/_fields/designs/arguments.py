@@ -10,8 +10,7 @@ from mfldkit._fields.designs.linearised import LinearisedRegressors
 from mfldkit._fields.designs.model import ModelRegressors
 from mfldkit._support.checks import Array
 from mfldkit._support.pickling import StoredFunction
-from mfldkit_plugins.objectives.design import OptimalDesign
-from mfldkit_plugins.objectives.design.criteria import Interest
+from mfldkit_plugins.objectives.design import Interest, OptimalDesign
 
 
 class DesignObjectiveArguments(TypedDict):

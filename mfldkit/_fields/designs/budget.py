@@ -23,7 +23,7 @@ from mfldkit._runs.facade import Finisher
 from mfldkit._support import deadline
 from mfldkit._support.checks import Array
 from mfldkit._support.resampling import systematic_indices
-from mfldkit_plugins.objectives.design.prior import checked_prior, normalised_prior
+from mfldkit_plugins.objectives.design import checked_prior, normalised_prior
 
 # The model is timed on this many points: enough that they count beside the cost of the call itself.
 _TIMED_POINTS = 50

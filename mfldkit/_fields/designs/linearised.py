@@ -20,7 +20,7 @@ from mfldkit._fields.designs.theta import ThetaLike, read_theta
 from mfldkit._support import deadline
 from mfldkit._support.checks import Array
 from mfldkit._support.pickling import StoredFunction
-from mfldkit_plugins.objectives.design.regressors import MaybeTraced
+from mfldkit_plugins.objectives.design import MaybeTraced
 
 # A model is tried on two numbers of points, so that a wrong shape cannot be right by chance. The larger
 # is the Jacobian's first trial too, which then needs no new probes.

@@ -14,7 +14,7 @@ from mfldkit._fields.designs.progress import count_model_call
 from mfldkit._fields.designs.responses import decorrelating_matrix
 from mfldkit._support.checks import Array
 from mfldkit._support.pickling import StoredFunction
-from mfldkit_plugins.objectives.design.regressors import MaybeTraced, NamedRegressors
+from mfldkit_plugins.objectives.design import MaybeTraced, NamedRegressors
 
 UserModel: TypeAlias = Callable[..., Any]
 """Unchecked: `model(x, theta)`, or `model(x)` for a model that is linear in its parameters."""

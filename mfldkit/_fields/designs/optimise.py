@@ -25,7 +25,7 @@ from mfldkit._model.integral import Constraint
 from mfldkit._support.checks import Array, generator, real_array, whole_number
 from mfldkit._support.deadline import checked_max_time, time_limit
 from mfldkit._support.pickling import StoredFunction
-from mfldkit_plugins.objectives.design.criteria import Interest
+from mfldkit_plugins.objectives.design import Interest
 
 
 def optimal_design(

@@ -19,8 +19,7 @@ from mfldkit._fields.designs.model import ModelRegressors
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._result import Result
 from mfldkit._support.checks import Array
-from mfldkit_plugins.objectives.design import OptimalDesign
-from mfldkit_plugins.objectives.design.information import InformationMatrix
+from mfldkit_plugins.objectives.design import InformationMatrix, OptimalDesign
 
 # The random points that join the design's: enough to change a solver's steps or a batch's statistics.
 _N_COMPANIONS = 30

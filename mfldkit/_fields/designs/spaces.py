@@ -12,9 +12,7 @@ from mfldkit._fields.designs.tables import is_frame, read_candidates
 from mfldkit._interfaces.manifold import MOST_LISTED, Manifold
 from mfldkit._model import registry
 from mfldkit._support.checks import Array, real_array
-from mfldkit_plugins.manifolds import Box, Categorical, Product
-from mfldkit_plugins.manifolds.candidates import Candidates
-from mfldkit_plugins.manifolds.region import Region
+from mfldkit_plugins.manifolds import Box, Candidates, Categorical, Product, Region
 
 SpaceLike: TypeAlias = Any
 """Unchecked: a (lower, upper) pair, some levels, a manifold, a list or mapping of those, or a frame."""

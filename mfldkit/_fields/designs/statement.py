@@ -10,9 +10,7 @@ from mfldkit._interfaces.sums import Sum
 from mfldkit._model.integral import Constraint, Integral
 from mfldkit._model.problem import Problem
 from mfldkit._support.checks import Array
-from mfldkit_plugins.objectives.design import OptimalDesign
-from mfldkit_plugins.objectives.design.criteria import CriterionScale
-from mfldkit_plugins.objectives.design.information import InformationMatrix
+from mfldkit_plugins.objectives.design import CriterionScale, InformationMatrix, OptimalDesign
 
 
 class DesignStatement(NamedTuple):

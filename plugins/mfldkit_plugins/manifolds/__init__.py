@@ -2,18 +2,21 @@
 
 import mfldkit as mk
 from mfldkit_plugins.manifolds.box import Box
+from mfldkit_plugins.manifolds.candidates import Candidates
 from mfldkit_plugins.manifolds.categorical import Categorical
 from mfldkit_plugins.manifolds.confined import Confined
 from mfldkit_plugins.manifolds.euclidean import Euclidean
 from mfldkit_plugins.manifolds.matrices import Grassmann, PositiveDefinite, Rotations, Stiefel
 from mfldkit_plugins.manifolds.polytope import Polytope, Simplex
 from mfldkit_plugins.manifolds.product import Product
+from mfldkit_plugins.manifolds.region import Region
 from mfldkit_plugins.manifolds.sphere import Sphere
 from mfldkit_plugins.manifolds.torus import Torus
 from mfldkit_plugins.manifolds.unit_vectors import ComplexCircle, ComplexSphere, Oblique
 
 __all__ = [
     "Box",
+    "Candidates",
     "Categorical",
     "ComplexCircle",
     "ComplexSphere",
@@ -24,6 +27,7 @@ __all__ = [
     "Polytope",
     "PositiveDefinite",
     "Product",
+    "Region",
     "Rotations",
     "Simplex",
     "Sphere",
@@ -36,6 +40,7 @@ __all__ = [
 def mfldkit_manifolds() -> dict[str, type[mk.Manifold]]:
     return {
         "box": Box,
+        "candidates": Candidates,
         "categorical": Categorical,
         "complex_circle": ComplexCircle,
         "complex_sphere": ComplexSphere,
@@ -46,6 +51,7 @@ def mfldkit_manifolds() -> dict[str, type[mk.Manifold]]:
         "polytope": Polytope,
         "positive_definite": PositiveDefinite,
         "product": Product,
+        "region": Region,
         "rotations": Rotations,
         "simplex": Simplex,
         "sphere": Sphere,

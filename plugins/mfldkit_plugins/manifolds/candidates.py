@@ -56,6 +56,10 @@ class Candidates(mk.Manifold):
     def coordinates(self) -> Coordinates:
         return self._coordinates
 
+    @classmethod
+    def example(cls, rng: np.random.Generator) -> "Candidates":
+        return cls(rng.uniform(-1, 1, (12, 2)))
+
     @functools.cached_property
     def _coordinates(self) -> Coordinates:
         return Coordinates(self.points.min(axis=0), self.points.max(axis=0), np.zeros(self.point_shape))

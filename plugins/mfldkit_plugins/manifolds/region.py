@@ -16,6 +16,7 @@ import numpy as np
 import mfldkit as mk
 from mfldkit.interfaces import Array, Coordinates, PointFunction, row_scale
 from mfldkit_plugins.manifolds._splitting import risen_to_zero, walked
+from mfldkit_plugins.manifolds.box import Box
 
 # The region is looked for among this many points at a time. Rejection needs this many in at most that many.
 _BATCH = 20_000
@@ -304,6 +305,10 @@ class Region(mk.Manifold):
         unit.base = self.base.normalized()
         unit.length_scale = unit.base.length_scale
         return unit
+
+    @classmethod
+    def example(cls, rng: np.random.Generator) -> "Region":
+        return cls(Box([-1, 0], [1, 1.5]), lambda points: 1.5 - points[:, 0] ** 2 - points[:, 1] ** 2)
 
 
 def _along_boundary(normals: Array, is_free: Array) -> Array:

@@ -17,8 +17,7 @@ from numpy.typing import ArrayLike
 
 from mfldkit._derivatives.functions import PointFunction, Pullback
 from mfldkit._support.checks import Array, real_array
-from mfldkit_plugins.objectives.design.factorisation import WhitenedCriterion
-from mfldkit_plugins.objectives.design.regressors import RowLayout
+from mfldkit_plugins.objectives.design import RowLayout, WhitenedCriterion
 
 # The regressors hold a constant if they fit it this well. Differenced ones are no more exact.
 _INTERCEPT_TOLERANCE = 1e-5

@@ -14,8 +14,7 @@ from mfldkit._fields.designs.exact.blocks import BlockedModel
 from mfldkit._fields.designs.limits import Limits, total_violation
 from mfldkit._model.problem import Problem
 from mfldkit._support.checks import Array
-from mfldkit_plugins.objectives.design.factorisation import factorise
-from mfldkit_plugins.objectives.design.spectra import PowerMean
+from mfldkit_plugins.objectives.design import PowerMean, factorise
 
 # Whitened information is of order 1. With less, rank-one updates of a singular sheet lose all their digits.
 RIDGE = 1e-7
