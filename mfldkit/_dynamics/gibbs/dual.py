@@ -9,6 +9,7 @@ that sum, normalised. The columns of inequality constraints bound their c on one
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_solve, solve_triangular
@@ -38,6 +39,14 @@ def normalised(log_masses: Array) -> tuple[Array, float]:
     return masses / total, float(largest + np.log(total))
 
 
+class DualPoint(NamedTuple):
+    """Coefficients c, with ψ(c) and the masses and amplitudes that go with them."""
+
+    coefficients: Array
+    value: float
+    allocation: Allocation
+
+
 @dataclass(frozen=True, kw_only=True)
 class EntropicDual:
     """ψ. With β = 0 the masses stay those of the prior."""
@@ -54,55 +63,68 @@ class EntropicDual:
     signs: Array
     """The sign that each c must have, (k,), or 0 for any."""
 
-    def at(self, coefficients: Array) -> tuple[float, Allocation]:
-        """ψ, and the masses and amplitudes that go with `coefficients`."""
+    def at(self, coefficients: Array) -> DualPoint:
+        """ψ at `coefficients`."""
         slopes = self.base + np.tensordot(coefficients, self.columns, 1)
         energies = self.response.energies(slopes)
         masses, log_sum = normalised(self.log_prior - self.beta * energies)
         soft_minimum = -log_sum / self.beta if self.beta else masses @ energies
         value = soft_minimum - (self.targets + coefficients / 2) @ coefficients
-        return float(value), Allocation(self.response, self.beta, masses, self.response.amplitudes(slopes))
+        allocation = Allocation(self.response, self.beta, masses, self.response.amplitudes(slopes))
+        return DualPoint(coefficients, float(value), allocation)
 
-    def maximised(self, coefficients: Array) -> tuple[Array, Allocation, bool]:
-        """The maximiser from a start that has the right signs, its allocation, and whether it was reached."""
-        value, allocation = self.at(coefficients)
+    def maximised(self, coefficients: Array) -> tuple[DualPoint, bool]:
+        """The maximiser, from a start that has the right signs, and whether it was reached."""
+        here = self.at(coefficients)
         if not len(coefficients):
-            return coefficients, allocation, True
-        curved = slice(self.n_curved)
-        has_constraints = len(coefficients) > self.n_curved
-        susceptibility = None
-        decrement = last_decrement = np.inf
+            return here, True
+        susceptibility = here.allocation.susceptibility(self.columns)
+        last_decrement = np.inf
         for _ in range(_MOST_STEPS):
-            gradient = np.tensordot(self.columns, allocation.weights, 2) - self.targets - coefficients
-            is_slow = decrement > _STILL_SHRINKING * last_decrement
-            if susceptibility is None or is_slow or decrement > _SAME_MATRIX_BELOW * allocation.unit:
-                susceptibility = allocation.susceptibility(self.columns)
             if not np.isfinite(susceptibility).all() or is_out_of_time():
                 break
-            step = self._newton_step(susceptibility, gradient, coefficients)
-            last_decrement = decrement
-            decrement = float(gradient @ step)
-            # The gradient is also how far G' of the new weights is from u, which stiffness magnifies.
-            mismatch = gradient[curved] @ susceptibility[curved, curved] @ gradient[curved]
-            is_last = max(decrement, mismatch) <= _SOLVED_BELOW * allocation.unit
-            if has_constraints:  # they are worth meeting to rounding, at which the steps stop shrinking
-                is_last &= decrement > _STILL_SHRINKING * last_decrement
-            is_last |= decrement <= _LAST_DECREMENT * allocation.unit
-
-            is_short = decrement <= _FULL_STEP_BELOW * allocation.unit
-            for _ in range(_MOST_HALVINGS):
-                new_value, moved = self.at(coefficients + step)
-                if is_short or new_value - value >= _SUFFICIENT_GAIN * gradient @ step:
-                    break
-                step = step / 2
-            else:
+            integrals = np.tensordot(self.columns, here.allocation.weights, 2)
+            gradient = integrals - self.targets - here.coefficients
+            step = self._newton_step(susceptibility, gradient, here.coefficients)
+            moved = self._line_search(here, gradient, step)
+            if moved is None:
                 break
-            coefficients = coefficients + step
-            value = new_value
-            allocation = moved
-            if is_last:
-                return coefficients, allocation, True
-        return coefficients, allocation, False
+
+            decrement = float(gradient @ step)
+            is_slow = decrement > _STILL_SHRINKING * last_decrement
+            if self._is_solved(here, gradient, susceptibility, decrement, is_slow=is_slow):
+                return moved, True
+            here = moved
+            last_decrement = decrement
+            if is_slow or decrement > _SAME_MATRIX_BELOW * here.allocation.unit:
+                susceptibility = here.allocation.susceptibility(self.columns)
+        return here, False
+
+    def _line_search(self, here: DualPoint, gradient: Array, step: Array) -> DualPoint | None:
+        """The end of the first halving of `step` that gains enough, by Armijo's rule, or None."""
+        if gradient @ step <= _FULL_STEP_BELOW * here.allocation.unit:
+            return self.at(here.coefficients + step)
+        for _ in range(_MOST_HALVINGS):
+            moved = self.at(here.coefficients + step)
+            if moved.value - here.value >= _SUFFICIENT_GAIN * gradient @ step:
+                return moved
+            step = step / 2
+        return None
+
+    def _is_solved(
+        self, here: DualPoint, gradient: Array, susceptibility: Array, decrement: float, *, is_slow: bool
+    ) -> bool:
+        """Whether the step from `here`, which promises `decrement`, is the last that is worth taking."""
+        unit = here.allocation.unit
+        if decrement <= _LAST_DECREMENT * unit:
+            return True
+        has_constraints = len(gradient) > self.n_curved
+        if has_constraints and not is_slow:  # they are worth meeting to rounding, where the steps slow down
+            return False
+        # The gradient is also how far G' of the new weights is from u, which stiffness magnifies.
+        curved = slice(self.n_curved)
+        mismatch = gradient[curved] @ susceptibility[curved, curved] @ gradient[curved]
+        return bool(max(decrement, mismatch) <= _SOLVED_BELOW * unit)
 
     def _newton_step(self, susceptibility: Array, gradient: Array, coefficients: Array) -> Array:
         """The step that maximises ψ's quadratic model within the bounds."""

@@ -104,7 +104,7 @@ class Fitter:
             is_fresh = self._factor is None
             dual = self._model(here, gradient, log_volumes)
             guess = self._nearest(dual, here, slopes, forces)
-            coefficients, proposed, is_maximal = dual.maximised(guess)
+            (coefficients, _, proposed), is_maximal = dual.maximised(guess)
             slopes = dual.base + np.tensordot(coefficients, dual.columns, 1)
             forces = coefficients[dual.n_curved :]
             here, value = self._no_worse(here, value, proposed, log_volumes)

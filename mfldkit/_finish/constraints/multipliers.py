@@ -87,9 +87,21 @@ class ConstrainedState:
     violation: float = math.inf
     """The relative violation when the multipliers last moved."""
 
+    def with_original(self, **changes: Any) -> "ConstrainedState":
+        """This state, with those changes to `original`."""
+        return dataclasses.replace(self, original=dataclasses.replace(self.original, **changes))
+
+    def with_bound(self, lower_bound: float, source: DualMeasure) -> "ConstrainedState":
+        """This state, with another best bound."""
+        return dataclasses.replace(self.with_original(lower_bound=lower_bound), dual_measure=source)
+
 
 class MethodOfMultipliers(Finish[ConstrainedState]):
-    """Rounds on a problem with constraints."""
+    """Rounds on a problem with constraints.
+
+    Of the private methods, only `_round` and `_move_multipliers` change the state. The others read it, and
+    some return the next one.
+    """
 
     def __init__(self, kind: Kind, goal: Goal, rows: ConstraintRows) -> None:
         super().__init__(kind, goal)
@@ -126,24 +138,49 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
     def advance(self, rng: np.random.Generator) -> None:
         tol = self.goal.tol
         earlier_gap = self._best_gap()
-        kind = self._round(rng)
-        if max(_NARROWER * earlier_gap, tol) < self._best_gap() < math.inf:
-            self._try_least_squares_multipliers(rng)
+        kind = self._augmented(self._now.augmentation)
+        self._round(kind, rng)
+
+        is_gap_lagging = max(_NARROWER * earlier_gap, tol) < self._best_gap() < math.inf
+        if is_gap_lagging:
+            self.state = self._with_least_squares_bound(rng)
+
         # The value's error is of second order in the violation, but that of G' and the multipliers is not.
-        for _ in range(_MOST_SETTLING_ROUNDS if can_slide(kind, self._now.smooth.atoms) else 0):
+        n_settling_rounds = _MOST_SETTLING_ROUNDS if can_slide(kind, self._now.smooth.atoms) else 0
+        for _ in range(n_settling_rounds):
             if self._best_gap() > tol or self._violation(kind) <= tol or is_out_of_time():
                 break
-            self._step(kind, rng)
-            kind = self._round(rng)
+            self._move_multipliers(kind, rng)
+            kind = self._augmented(self._now.augmentation)
+            self._round(kind, rng)
+
         if self._best_gap() <= tol:
-            self._confirm(rng)
+            self.state = self._with_confirmed_bound(rng)
+
         gap = self._best_gap()
-        logger.debug(
-            "constraints: the best feasible value is %.15g, with gap %.2e", self.best.atoms.value, gap
-        )
-        self._update_best(gaps=[*self.best.gaps, gap])
+        logger.debug("constraints: best feasible value %.15g, gap %.2e", self.best.atoms.value, gap)
+        self.state = self._now.with_original(gaps=[*self.best.gaps, gap])
         if gap > tol and self._is_solved(kind):
-            self._step(kind, rng)
+            self._move_multipliers(kind, rng)
+
+    def _round(self, kind: Kind, rng: np.random.Generator) -> None:
+        """One round on the augmented problem `kind`. Keep what it improves."""
+        smooth = rounds.descend(kind, self._now.smooth, self.goal.tol)
+        smooth = rounds.survey(kind, smooth, _UNCONFIRMED, rng)
+        self.state = dataclasses.replace(self._now, smooth=smooth)
+        # The bound comes first, because its multipliers say what a measure's violations are worth.
+        self.state = self._with_rounds_bound(kind)
+        self.state = self._with_rounds_measure(kind)
+
+    def _move_multipliers(self, kind: Kind, rng: np.random.Generator) -> None:
+        """Go on from `kind` to the next augmented problem, or begin again with limits that can be met."""
+        is_slow = self._is_slow(kind)
+        found = self._within_leeway(kind) if is_slow else None
+        if found is not None:
+            self.rows = self.rows.moved_to(found.points, found.weights)
+            self.state = self._begun_again(found)
+        else:
+            self.state = self._stepped(kind, rng, is_slow=is_slow)
 
     def has_stalled(self) -> bool:
         gaps = self.best.gaps
@@ -283,41 +320,35 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         rest = abs(atoms.value - self.best.lower_bound) + self._doubt(atoms) - rounding
         return rest <= rounding and self.gap(atoms, atoms.value) > self.goal.tol
 
-    def _update(self, **changes: Any) -> None:
-        self.state = dataclasses.replace(self._now, **changes)
+    def _margin(self, atoms: Atoms) -> float:
+        """Values this close to that of `atoms` count as equal. The later of two is then the more exact."""
+        return _EQUAL_SHARE * self.goal.tol * self.kind.objective.magnitude(atoms.value)
 
-    def _update_best(self, **changes: Any) -> None:
-        self._update(original=dataclasses.replace(self.best, **changes))
+    def _with_rounds_bound(self, kind: Kind) -> ConstrainedState:
+        """The state with the last round's bound, unless that is worse than the best."""
+        state = self._now
+        if not state.smooth.lower_bound >= self.best.lower_bound - self._margin(state.smooth.atoms):
+            return state
+        centre = rounds.centre_of(kind, state.smooth)
+        source = DualMeasure(state.augmentation, centre.points, centre.weights)
+        return state.with_bound(state.smooth.lower_bound, source)
 
-    def _round(self, rng: np.random.Generator) -> Kind:
-        """One round on the present augmented problem, which is returned. Keep what it improves."""
-        augmentation = self._now.augmentation
-        kind = self._augmented(augmentation)
-        smooth = rounds.descend(kind, self._now.smooth, self.goal.tol)
-        smooth = rounds.survey(kind, smooth, _UNCONFIRMED, rng)
-        self._update(smooth=smooth)
+    def _with_rounds_measure(self, kind: Kind) -> ConstrainedState:
+        """The state with the last round's measure, moved onto the rows, unless the best is better."""
+        state = self._now
+        found = self._feasible_near(kind, state.smooth.atoms)
+        if found is None or not math.isfinite(found.value):
+            return state
+        to_beat = self.best.atoms.value + self._doubt(self.best.atoms) + self._margin(state.smooth.atoms)
+        return state.with_original(atoms=found) if found.value + self._doubt(found) <= to_beat else state
 
-        # Of two that are all but equal, the later measure and multipliers are the more exact.
-        margin = _EQUAL_SHARE * self.goal.tol * self.kind.objective.magnitude(smooth.atoms.value)
-        found = self._feasible_near(kind, smooth.atoms)
-        if smooth.lower_bound >= self.best.lower_bound - margin:
-            centre = rounds.centre_of(kind, smooth)
-            self._update(dual_measure=DualMeasure(augmentation, centre.points, centre.weights))
-            self._update_best(lower_bound=smooth.lower_bound)
-        if found is not None and math.isfinite(found.value):
-            best = self.best.atoms
-            if found.value + self._doubt(found) <= best.value + self._doubt(best) + margin:
-                self._update_best(atoms=found)
-        return kind
-
-    def _try_least_squares_multipliers(self, rng: np.random.Generator) -> None:
-        """Keep the bound from the multipliers that suit the best feasible measure, if it is better."""
+    def _with_least_squares_bound(self, rng: np.random.Generator) -> ConstrainedState:
+        """The state with the bound from the multipliers that suit the best measure, if that is better."""
+        state = self._now
         points, weights = self.best.atoms.points, self.best.atoms.weights
         if not len(points) or is_out_of_time():
-            return
-        soft = Augmentation(
-            self._now.augmentation.level, self._best_multipliers(), _SOFTER * self._first.root
-        )
+            return state
+        soft = Augmentation(state.augmentation.level, self._best_multipliers(), _SOFTER * self._first.root)
         kind = self._augmented(soft)
         is_binding = self.rows.binding(soft.multipliers)
         fitted = least_squares_multipliers(
@@ -328,19 +359,19 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         atoms = kind.atoms(points, weights)
         certificate = certificate_for(kind, atoms, atoms, rng, _UNCONFIRMED)
         if certificate.lower_bound > self.best.lower_bound:
-            self._update(dual_measure=DualMeasure(soft, points, weights))
-            self._update_best(lower_bound=certificate.lower_bound)
+            return state.with_bound(certificate.lower_bound, DualMeasure(soft, points, weights))
+        return state
 
-    def _confirm(self, rng: np.random.Generator) -> None:
-        """Find the best bound again, by the longest search."""
+    def _with_confirmed_bound(self, rng: np.random.Generator) -> ConstrainedState:
+        """The state with the best bound found again, by the longest search."""
         dual = self._now.dual_measure
         kind = self._augmented(dual.augmentation)
         confirmed = thorough_certificate(kind, kind.atoms(dual.points, dual.weights), rng)
         if confirmed.is_cut_short:
-            return
-        self._update_best(lower_bound=confirmed.lower_bound, is_proven=confirmed.is_proven)
+            return self._now
+        state = self._now.with_original(lower_bound=confirmed.lower_bound, is_proven=confirmed.is_proven)
         candidates = confirmed.violators[: rounds.MOST_CANDIDATES]
-        self._update(smooth=dataclasses.replace(self._now.smooth, candidates=candidates))
+        return dataclasses.replace(state, smooth=dataclasses.replace(state.smooth, candidates=candidates))
 
     def _feasible_near(self, kind: Kind, atoms: Atoms) -> Atoms | None:
         """A measure of few atoms that meets the constraints, from the augmented problem's."""
@@ -349,7 +380,7 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         tidy = kind.atoms(*kind.objective.restore(atoms.points, atoms.weights))
         found = self._moved_onto_rows(kind, tidy, multipliers)
         # The objective tidies a measure with no regard for the constraints, which can undo the round's work.
-        margin = _EQUAL_SHARE * self.goal.tol * self.kind.objective.magnitude(atoms.value)
+        margin = self._margin(atoms)
         if tidy.value <= atoms.value + margin:
             return found
         plain = self._moved_onto_rows(kind, atoms, multipliers)
@@ -417,26 +448,27 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         sizes = self.rows.term_sizes(atoms.points, atoms.weights)
         return float(np.abs(self._misses(kind) / np.where(sizes > 0, sizes, 1.0)).max())
 
-    def _step(self, kind: Kind, rng: np.random.Generator) -> None:
-        """Move the multipliers. Stiffen the metric, or go to the next approximation of G, if that is due."""
+    def _is_slow(self, kind: Kind) -> bool:
+        """Whether the last move of the multipliers has left much of the violation."""
+        atoms = self._now.smooth.atoms
+        # A stiffer metric would only magnify misses that are rounding.
+        is_met = (np.abs(self._misses(kind)) <= self.rows.tolerances(atoms.points, atoms.weights)).all()
+        return self._violation(kind) > _SLOW * self._now.violation and not is_met
+
+    def _stepped(self, kind: Kind, rng: np.random.Generator, *, is_slow: bool) -> ConstrainedState:
+        """The state with the multipliers moved, and a stiffer metric or a closer G if that is due."""
         state = self._now
         atoms = state.smooth.atoms
-        violation = self._violation(kind)
         root = state.augmentation.root
-        misses = self._misses(kind)
-        # A stiffer metric would only magnify misses that are rounding.
-        is_met = (np.abs(misses) <= self.rows.tolerances(atoms.points, atoms.weights)).all()
-        is_slow = violation > _SLOW * state.violation and not is_met
-        if is_slow and self._has_moved_limits(kind, misses):
-            return
+        candidates = state.smooth.candidates
         if is_slow and state.n_stiffenings < _MOST_STIFFENINGS:
-            root, stiffness = stiffened(kind, root, state.stiffness, self.rows, atoms, misses)
-            self._update(stiffness=stiffness, n_stiffenings=state.n_stiffenings + 1)
+            root, stiffness = stiffened(kind, root, state.stiffness, self.rows, atoms, self._misses(kind))
             if state.n_stiffenings == _STIFFENINGS_BEFORE_DOUBT and math.isinf(self.best.atoms.value):
                 scouted = require_feasible(kind, self.rows, atoms.points, rng)
-                candidates = np.concatenate([scouted, state.smooth.candidates])
-                self._update(smooth=dataclasses.replace(state.smooth, candidates=candidates))
+                candidates = np.concatenate([scouted, candidates])
+            state = dataclasses.replace(state, stiffness=stiffness, n_stiffenings=state.n_stiffenings + 1)
 
+        violation = self._violation(kind)
         level = state.augmentation.level + self._needs_closer_approximation()
         logger.debug(
             "constraints: violation %.2e, stiffness %.2e, level %d", violation, state.stiffness, level
@@ -444,40 +476,40 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         augmentation = Augmentation(level, self._multipliers_at(kind, atoms.points, atoms.weights), root)
         revalued = self._augmented(augmentation).atoms(atoms.points, atoms.weights)
         smooth = dataclasses.replace(
-            self._now.smooth, atoms=revalued, lower_bound=-math.inf, values=[], gaps=[]
+            state.smooth, atoms=revalued, candidates=candidates, lower_bound=-math.inf, values=[], gaps=[]
         )
-        self._update(augmentation=augmentation, smooth=smooth, violation=violation)
+        return dataclasses.replace(state, augmentation=augmentation, smooth=smooth, violation=violation)
 
-    def _has_moved_limits(self, kind: Kind, misses: Array) -> bool:
-        """If the misses may be the rounding of float32 right-hand sides, move those and begin again.
+    def _within_leeway(self, kind: Kind) -> Atoms | None:
+        """A measure that misses the rows only by the rounding of float32 limits, if that is worth little.
 
         Such numbers can conflict in their last digits, as shares that add up to 1 + 1e-8 do.
         """
         leeway = self.rows.leeway
         if self.rows is not self._stated_rows or not leeway.any():
-            return False
+            return None
+        misses = self._misses(kind)
         if math.isfinite(self.best.atoms.value) and np.linalg.norm(misses) > np.linalg.norm(leeway):
-            return False
+            return None
         state = self._now
         atoms = fewest_atoms(kind, state.smooth.atoms)
         multipliers = self._multipliers_at(kind, atoms.points, atoms.weights)
         found = self._moved_onto_rows(kind, atoms, multipliers, leeway)
         if found is None or not math.isfinite(found.value):
-            return False
+            return None
         moved = self.rows.moved_to(found.points, found.weights)
         # The round's multipliers have been chasing the conflict, so they say nothing of the move's worth.
         smooth_kind = self._unconstrained(state.augmentation.level)
         is_binding = self.rows.binding(multipliers)
         prices = least_squares_multipliers(smooth_kind, moved, found, np.zeros_like(leeway), is_binding)
         worth = np.sum(np.abs(prices * (moved.limits - self.rows.limits)))
-        if worth > _SINGLE_TOL * self._size_of_value(found):
-            return False
-        self.rows = moved
-        revalued = self._augmented(self._first).atoms(found.points, found.weights)
-        smooth = RoundState(atoms=revalued, candidates=found.points[:0])
-        self.state = self._fresh_state(smooth, found)
-        self._update_best(gaps=state.original.gaps)
-        return True
+        return None if worth > _SINGLE_TOL * self._size_of_value(found) else found
+
+    def _begun_again(self, feasible: Atoms) -> ConstrainedState:
+        """A first state at a `feasible` measure, which keeps only the record of the gaps."""
+        revalued = self._augmented(self._first).atoms(feasible.points, feasible.weights)
+        smooth = RoundState(atoms=revalued, candidates=feasible.points[:0])
+        return self._fresh_state(smooth, feasible).with_original(gaps=self.best.gaps)
 
     def _needs_closer_approximation(self) -> bool:
         """Whether most of the gap is the distance from G to its smooth approximation."""
