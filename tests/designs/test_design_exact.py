@@ -293,3 +293,14 @@ def test_a_deadline_returns_a_usable_sheet_with_a_warning():
         sheet = design.exact(12, seed=0, max_time=1e-9)
     assert len(sheet.runs) == 12
     assert 0.8 < sheet.efficiency == pytest.approx(design.efficiency(sheet.runs))
+
+
+@pytest.mark.parametrize("relation", ["__ge__", "__eq__"])
+def test_shares_in_single_precision_can_be_met_by_whole_runs(relation):
+    shares = mk.Integral(lambda x: 1.0 * (x == np.array([-1, 0, 1])))
+    thirds = getattr(shares, relation)(np.full(3, 1 / 3, np.float32))
+    design = mk.optimal_design(linear, {-1, 0, 1}, constraints=thirds, seed=0)
+    for sheet in (design.exact(12, seed=0), design.round(12)):
+        assert list(sheet.counts) == [4, 4, 4]
+    with pytest.raises(ValueError, match="12 runs can meet them"):
+        design.exact(11, seed=0)

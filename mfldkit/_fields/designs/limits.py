@@ -20,6 +20,8 @@ class Limits(NamedTuple):
     """φ, (k, m)."""
     signs: Array
     """(m,): 1 for ≥, −1 for ≤ and 0 for =."""
+    leeway: Array | float = 0.0
+    """(m,): by how much a row may be missed because its limit was rounded to float32."""
 
     @classmethod
     def at(cls, problem: Problem, points: Array) -> "Limits":
@@ -27,23 +29,22 @@ class Limits(NamedTuple):
         rows = constraint_rows(problem)
         if rows is None:
             return cls(np.zeros((len(points), 0)), np.zeros(0))
-        return cls(rows.features.function(points), rows.signs)
+        return cls(rows.features.function(points), rows.signs, rows.leeway[:, 0])
 
     def violation(self, shares: Array) -> float:
         """By how much the design with these `shares`, (k,), misses the rows in all."""
-        return float(total_violation(shares @ self.table, self.signs))
+        return float(self.total_violation(shares @ self.table))
 
     def discounted(self, efficiency: float, shares: Array) -> float:
         """A merit that is the efficiency where the rows are met, and far less elsewhere."""
         return efficiency / (1 + _DISCOUNT * self.violation(shares))
 
+    def broken_parts(self, means: Array) -> Array:
+        """The part of each row's mean, (..., m), that breaks it, with its sign."""
+        is_met = (self.signs * means > 0) | (np.abs(means) <= self.leeway)
+        return np.where(is_met, 0.0, means)
 
-def broken_parts(means: Array, signs: Array) -> Array:
-    """The part of each row's mean, (..., m), that breaks it, with its sign."""
-    return np.where(signs * means > 0, 0.0, means)
-
-
-def total_violation(means: Array, signs: Array) -> Array:
-    """From the rows' means, (..., m), to the sum of their violations, (...). It is 0 if they are met."""
-    misses = np.abs(broken_parts(means, signs))
-    return np.asarray(np.where(misses > MET, misses, 0.0).sum(axis=-1))
+    def total_violation(self, means: Array) -> Array:
+        """From the rows' means, (..., m), to the sum of their violations, (...). It is 0 if they are met."""
+        misses = np.abs(self.broken_parts(means))
+        return np.asarray(np.where(misses > MET, misses, 0.0).sum(axis=-1))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfldkit._fields.designs.limits import Limits, broken_parts
+from mfldkit._fields.designs.limits import Limits
 from mfldkit._fields.designs.rounding import apportion
 from mfldkit._fields.designs.statement import JointInformation
 from mfldkit._support.checks import Array
@@ -55,5 +55,5 @@ class Rounding(NamedTuple):
         gains = self.information.gains(shares)
         if self.is_feasible(counts):
             return gains
-        harms = self.limits.table @ np.sign(broken_parts(shares @ self.limits.table, self.limits.signs))
+        harms = self.limits.table @ np.sign(self.limits.broken_parts(shares @ self.limits.table))
         return _GAIN_SHARE * gains / np.abs(gains).max() - harms

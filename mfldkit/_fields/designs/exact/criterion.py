@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mfldkit._fields.designs.exact.blocks import BlockedModel
-from mfldkit._fields.designs.limits import Limits, total_violation
+from mfldkit._fields.designs.limits import Limits
 from mfldkit._model.problem import Problem
 from mfldkit._support.checks import Array
 from mfldkit_plugins.objectives.design import PowerMean, factorise
@@ -152,11 +152,11 @@ class SheetCriterion:
         """(B,), and 0 for a sheet that meets the constraints."""
         limits = Limits.at(self.problem, _all_runs(sheets))
         means = limits.table.reshape(len(sheets), self.n_runs, len(limits.signs)).mean(axis=1)
-        return self.penalties(means, limits.signs)
+        return self.penalties(means, limits)
 
-    def penalties(self, means: Array, signs: Array) -> Array:
+    def penalties(self, means: Array, limits: Limits) -> Array:
         """For the constraints' means over the runs, (..., m)."""
-        violation = total_violation(means, signs)
+        violation = limits.total_violation(means)
         return np.asarray(_VIOLATION_STEP * (violation > 0) + _VIOLATION_SLOPE * self.n_runs * violation)
 
     def _rows(self, model: BlockedModel, sheets: Array) -> Array:

@@ -102,11 +102,11 @@ class Exchange:
 
     def _penalties(self, runs: Array, run: int) -> Array:
         """Each sheet's penalty, (B, P), with each candidate in the place of that run."""
-        table, signs = self._limits
-        if not len(signs):
+        table = self._limits.table
+        if not len(self._limits.signs):
             return np.broadcast_to(0.0, (len(runs), self._count))
         others = table[runs].sum(axis=1) - table[runs[:, run]]
-        return self._criterion.penalties((others[:, None] + table) / runs.shape[1], signs)
+        return self._criterion.penalties((others[:, None] + table) / runs.shape[1], self._limits)
 
 
 class _BlockTurns:

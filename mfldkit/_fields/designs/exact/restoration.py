@@ -8,7 +8,7 @@ import numpy as np
 
 from mfldkit._derivatives.functions import PointFunction
 from mfldkit._derivatives.hessians import from_basis
-from mfldkit._fields.designs.limits import MET, broken_parts
+from mfldkit._fields.designs.limits import MET, Limits
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._model.problem import Problem, constraint_rows
 from mfldkit._support.checks import Array
@@ -32,8 +32,9 @@ def onto_limits(problem: Problem, sheets: Array) -> Array:
     is_held = np.tile(rows.signs == 0, (len(sheets), 1))
     for step in range(_MOST_STEPS):
         runs = np.concatenate(sheets[active])
-        means = function(runs).reshape(len(active), sheets.shape[1], -1).mean(axis=1)
-        is_broken = np.abs(broken_parts(means, rows.signs)) > _ROUNDING
+        limits = Limits.at(problem, runs)
+        means = limits.table.reshape(len(active), sheets.shape[1], -1).mean(axis=1)
+        is_broken = np.abs(limits.broken_parts(means)) > _ROUNDING
         is_held[active] |= is_broken
         is_pending = is_broken.any(axis=1)
         active, means = active[is_pending], means[is_pending]
