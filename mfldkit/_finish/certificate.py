@@ -75,12 +75,18 @@ def certificate_for(
     return proven or quick
 
 
-def thorough_certificate(kind: Kind, atoms: Atoms, rng: np.random.Generator) -> Certificate:
-    """The bound at `atoms`, proven or else from the longest search, whatever the gap."""
+def thorough_certificate(
+    kind: Kind, atoms: Atoms, rng: np.random.Generator, anchors: Array | None = None
+) -> Certificate:
+    """The bound at `atoms`, proven or else from the longest search, whatever the gap.
+
+    The search starts at the atoms, and at any `anchors`.
+    """
     if not math.isfinite(atoms.value):
         return Certificate(-math.inf, False, atoms.points[:0])
     score = Score(kind, kind.linearised(atoms))
-    peaks = search(score, rng, atoms.points, 1)
+    starts = atoms.points if anchors is None else np.concatenate([atoms.points, anchors])
+    peaks = search(score, rng, starts, 1)
     return _proven(score, peaks, _THOROUGH_PROOF_TOL) or _confirmed(score, peaks, rng, math.inf, atoms)
 
 

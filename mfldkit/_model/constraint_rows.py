@@ -24,8 +24,10 @@ from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_norms, row_scale
 
 MOST_ROWS = 1000  # their metric is a dense matrix, and no deadline can cut its factorisation short
+CLEARLY = 100  # the ratio at which a part of a row is clearly above its rounding
 _SIGNS = {"==": 0, ">=": 1, "<=": -1}
-_SIZING_POINTS = 1000
+_FEWEST_PROBES = 1000
+_PROBES_PER_ROW = 3
 _LEAST_SCALE = 1e-9  # of a row's common part: what varies less than this may be rounding
 
 _SAME_NUMBER = 1e-14  # relative: rounding
@@ -64,7 +66,7 @@ class ConstraintRows:
         is_void = np.isinf(limits).any(axis=1)
         limits[is_void] = 0.0
         self._centres = np.zeros(len(limits)) if is_signed else limits[:, 0]
-        probes = manifold.sample(np.random.default_rng(0), _SIZING_POINTS)
+        probes = self.probes()
         table = np.hstack([function(probes) for function in functions])
         self._is_constant = np.abs(table - self._centres).max(axis=0) < _SAME_NUMBER * np.abs(self._centres)
         self._scales = np.where(is_void, np.inf, _scales(table, self._centres, limits))
@@ -73,6 +75,11 @@ class ConstraintRows:
         self.features = RememberingFeatureMap(
             PointFunction("the constraints", self._scaled, manifold), manifold
         )
+
+    def probes(self) -> Array:
+        """Enough points to show the rows' sizes, and how they depend on each other."""
+        count = max(_FEWEST_PROBES, _PROBES_PER_ROW * len(self.signs))
+        return self._manifold.sample(np.random.default_rng(0), count)
 
     def residuals(self, points: Array, weights: Array) -> Array:
         """∫ φ dν − b, (m, q)."""

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 
 from mfldkit._dynamics.gibbs.mean_field import Estimate, MeanField
+from mfldkit._dynamics.gibbs.response import Allocation
 from mfldkit._dynamics.gibbs.spaces import sampling_space, widening_for
 from mfldkit._dynamics.gibbs.wells import missed_gain
+from mfldkit._finish.constraints.rounding import drowned_rows
 from mfldkit._interfaces.dynamics import Annealer
 from mfldkit._interfaces.objective import IncompatibleError
 from mfldkit._model import registry
+from mfldkit._model.constraint_rows import CLEARLY, ConstraintRows
 from mfldkit._model.problem import Problem, checked_particle_count, checked_problem, constraint_rows
 from mfldkit._result import History
 from mfldkit._runs.energy_search import lowest_points
 from mfldkit._runs.equilibrium import Equilibrium, equilibrium_of
 from mfldkit._runs.facade import Finisher
 from mfldkit._runs.solve import ConvergenceWarning
-from mfldkit._support.checks import generator, positive_number, whole_number
+from mfldkit._support.checks import Array, generator, positive_number, whole_number
 from mfldkit._support.deadline import checked_max_time, is_out_of_time, time_limit
 from mfldkit._support.progress import progress_bar
 from mfldkit._support.threads import blas_threads
@@ -208,12 +211,28 @@ class _EquilibriumRun:
         rows = constraint_rows(self._problem)
         if rows is None:
             return True
-        weights = self.best.fit.allocation.weights
-        residuals = rows.residuals(self.best.population.points, weights)
-        violations = np.abs(rows.violations(residuals))
+        points, allocation = self.best.population.points, self.best.fit.allocation
+        violations = rows.violations(rows.residuals(points, allocation.weights))
+        if np.abs(violations).max() > _MET * np.abs(allocation.weights).sum() or drowned_rows(rows).any():
+            return False
         # Where rows nearly repeat each other, a tiny violation can be worth many nats.
-        worth = self.best.population.beta * np.sum(violations * np.abs(self.best.fit.anchor.multipliers))
-        return bool(violations.max() <= _MET * np.abs(weights).sum() and worth <= self._tol)
+        worth = allocation.beta * np.sum(np.abs(violations * self.best.fit.anchor.multipliers))
+        return bool(worth <= self._tol and _is_within_chance(rows, points, allocation, violations))
+
+
+def _is_within_chance(rows: ConstraintRows, points: Array, allocation: Allocation, violations: Array) -> bool:
+    """Whether no combination of the violated rows is missed by more than the standard error of its mean.
+
+    That holds if a change of the masses whose χ² distance is at most 1 / N cancels the `violations`.
+    """
+    row, channel = np.nonzero(violations)
+    integrands = rows.features.function(points)[:, row] * allocation.amplitudes[:, channel]
+    effects = np.sqrt(allocation.masses)[:, None] * (integrands - allocation.masses @ integrands)
+    # What is not clearly above a row's rounding costs next to nothing.
+    noise = rows.tolerances(points, allocation.weights) + rows.leeway
+    matrix = np.c_[effects.T, np.diag(CLEARLY * noise[row, channel])]
+    change = np.linalg.lstsq(matrix, violations[row, channel], rcond=0)[0]
+    return bool(change @ change <= 1 / len(points))
 
 
 def _first_count(problem: Problem) -> int:

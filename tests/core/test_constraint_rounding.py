@@ -126,8 +126,26 @@ def test_basis_pursuit_on_data_in_single_precision():
     assert result.converged and result.value == pytest.approx(2.7, rel=1e-6)
 
 
-def test_an_equilibrium_that_misses_a_raw_moment_is_not_converged():
-    space = mk.manifold("box", 2e6 - 6, 2e6 + 6)
-    problem = mk.Problem(None, space, constraints=[mean == 2e6, square == 4e12 + 1])
+def most_entropy(centre, form):
+    problem = scarf(centre, form)
+    stated = mk.Problem(None, problem.manifold, constraints=problem.constraints)
+    return mk.equilibrate(stated, beta=1, n_particles=4000, seed=0)
+
+
+@pytest.mark.parametrize("form", ["equations", "differenced", "signed"])
+@pytest.mark.parametrize("centre", [1e6, 7e6])
+def test_raw_moments_give_the_normal_law(centre, form):
+    state = most_entropy(centre, form)
+    assert state.converged
+    assert state.masses @ (state.positions[:, 0] - centre) ** 2 == pytest.approx(4, abs=0.01)
+    assert state.free_energy == pytest.approx(np.log(20) - np.log(2 * np.pi * np.e * 4) / 2, abs=0.05)
+    assert np.ravel(state.multipliers[-1])[-1] == pytest.approx(-1 / 8, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("centre", "form"),
+    [(1e5, "inequalities"), (2e7, "inequalities"), (2e8, "equations"), (1e10, "equations")],
+)
+def test_a_law_that_misses_a_raw_moment_is_not_converged(centre, form):
     with pytest.warns(mk.ConvergenceWarning, match="far origin"):
-        assert not mk.equilibrate(problem, beta=1, n_particles=2000, seed=0).converged
+        assert not most_entropy(centre, form).converged

@@ -347,3 +347,14 @@ def test_many_constraints_may_edit_their_points_and_share_an_output():
 
     result = solved(power(4), UNIT, constraints=[moment(k) == 1 / (k + 1) for k in (1, 2, 3)])
     assert_allclose(np.sort(result.positions[:, 0]), (1 + leggauss(2)[0]) / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize(("dim", "width"), [(1, 1e-5), (3, 3e-3), (10, 0.1)])
+def test_a_bound_that_missed_a_narrow_row_is_withdrawn(dim, width):
+    bump = mk.Integral(lambda x: anp.exp(-anp.sum((x - 0.3) ** 2, axis=1) / (2 * width**2)))
+    cube = mk.manifold("box", [0] * dim, [1] * dim)
+    result = solved(mk.Integral(lambda x: anp.sum(x, axis=1)), cube, constraints=bump >= 0.5)
+    # The rest of the mass is at the origin, and the bump's atom is on the diagonal.
+    below = np.linspace(0, width, 100_001)
+    least = np.min(dim * (0.3 - below) * 0.5 * np.exp(dim * below**2 / (2 * width**2)))
+    assert result.value == pytest.approx(least, rel=1e-7)

@@ -17,6 +17,7 @@ from mfldkit._dynamics.gibbs.dual import EntropicDual, normalised
 from mfldkit._dynamics.gibbs.energy import Anchor
 from mfldkit._dynamics.gibbs.population import Population
 from mfldkit._dynamics.gibbs.response import Allocation, Response
+from mfldkit._dynamics.gibbs.whitening import whitening
 from mfldkit._model.problem import Problem, constraint_rows
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
@@ -69,14 +70,19 @@ class Fitter:
         self._factor: Array | None = None
         self._n_channels = problem.objective.n_channels
 
-        # Each row and channel is a column of the dual, whose coefficient is the multiplier over `_root`.
-        self._root = math.sqrt(_STIFFNESS / final_beta)
+        # Each whitened row and channel is a column of the dual. Its coefficient is called a force.
         rows = constraint_rows(problem)
-        table = np.zeros((len(points), 0)) if rows is None else rows.features.function(points)
-        columns = np.einsum("nm,cq->mcnq", -self._root * table, np.eye(self._n_channels))
+        self._to_multipliers = np.zeros((0, 0))
+        table = np.zeros((len(points), 0))
+        self._row_targets = self._row_signs = np.zeros(0)
+        if rows is not None:
+            root = math.sqrt(_STIFFNESS / final_beta)
+            self._to_multipliers = root * whitening(rows, is_signed=problem.penalty is not None)
+            table = rows.features.function(points) @ self._to_multipliers
+            self._row_targets = -(self._to_multipliers.T @ rows.limits).ravel()
+            self._row_signs = np.repeat(rows.signs, self._n_channels)
+        columns = np.einsum("nm,cq->mcnq", -table, np.eye(self._n_channels))
         self._row_columns = columns.reshape(-1, len(points), self._n_channels)
-        self._row_targets = np.zeros(0) if rows is None else -self._root * rows.limits.ravel()
-        self._row_signs = np.zeros(0) if rows is None else np.repeat(rows.signs, self._n_channels)
 
     def first_fit(self, log_volumes: Array) -> ParticleFit:
         """The fit at β = 0, where the masses are the volumes."""
@@ -97,7 +103,7 @@ class Fitter:
         here = start
         value = self._free_energy(here, log_volumes)
         gradient = self._restriction.gradient(here.weights)
-        forces = multipliers.ravel() / self._root
+        forces = np.linalg.solve(self._to_multipliers, multipliers).ravel()
         mismatch = math.inf
         is_solved = False
         for _ in range(_MOST_MODELS):
@@ -177,7 +183,7 @@ class Fitter:
     ) -> ParticleFit:
         weights = here.weights
         offset = self._restriction.value(weights) - np.vdot(gradient, weights) - forces @ self._row_targets
-        multipliers = self._root * forces.reshape(-1, self._n_channels)
+        multipliers = self._to_multipliers @ forces.reshape(-1, self._n_channels)
         slopes = gradient + np.tensordot(forces, self._row_columns, 1)
         return ParticleFit(
             allocation=here,

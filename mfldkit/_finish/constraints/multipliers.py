@@ -154,7 +154,8 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
             kind = self._augmented(self._now.augmentation)
             self._round(kind, rng)
 
-        if self._best_gap() <= tol:
+        is_bound_beaten = self.best.lower_bound > self.best.atoms.value + self._doubt(self.best.atoms)
+        if self._best_gap() <= tol or is_bound_beaten:
             self.state = self._with_confirmed_bound(rng)
 
         gap = self._best_gap()
@@ -232,7 +233,7 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
             broken = np.unique(rows.owners[is_broken]).tolist()
             worst = max(float(self.violations(atoms)[index].max()) for index in broken)
             return (f"the measure violates {rows.described(broken)}, by up to {worst:.3g}",)
-        if drowned := np.unique(rows.owners[drowned_rows(self.kind, rows)]).tolist():
+        if drowned := np.unique(rows.owners[drowned_rows(rows)]).tolist():
             return (f"rounding hides what {rows.described(drowned)} adds to the other rows; {ADVICE}",)
         slack = self._multiplier_terms(violations + rows.roundings(*measure))
         smooth_kind = self._first_kind.with_objective(closest_stand_in(self.kind.objective, 0))
@@ -366,7 +367,9 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         """The state with the best bound found again, by the longest search."""
         dual = self._now.dual_measure
         kind = self._augmented(dual.augmentation)
-        confirmed = thorough_certificate(kind, kind.atoms(dual.points, dual.weights), rng)
+        # The bound may be older than the best measure, whose atoms may sit on a peak that it missed.
+        atoms = kind.atoms(dual.points, dual.weights)
+        confirmed = thorough_certificate(kind, atoms, rng, anchors=self.best.atoms.points)
         if confirmed.is_cut_short:
             return self._now
         state = self._now.with_original(lower_bound=confirmed.lower_bound, is_proven=confirmed.is_proven)

@@ -7,20 +7,16 @@ none remain, the row looks redundant, and only its size beside its variation giv
 
 import numpy as np
 
-from mfldkit._finish.constraints.stiffness import probes_for
-from mfldkit._finish.kinds import Kind
 from mfldkit._linalg.systems import triangular_factor
-from mfldkit._model.constraint_rows import ConstraintRows
+from mfldkit._model.constraint_rows import CLEARLY, ConstraintRows
 from mfldkit._support.checks import Array
-
-_CLEARLY = 100  # the ratio at which one size is clearly above another
 
 ADVICE = "state the rows about a centre within the space, as (x - c) ** 2 for x ** 2, and in double precision"
 
 
-def drowned_rows(kind: Kind, rows: ConstraintRows) -> Array:
+def drowned_rows(rows: ConstraintRows) -> Array:
     """Which rows have lost their own part to rounding, (m,)."""
-    probes = probes_for(kind, rows)
+    probes = rows.probes()
     shares = np.full((len(probes), 1), 1 / len(probes))
     table = rows.features.table(probes)
     table = (table - table.mean(axis=0)) / len(probes) ** 0.5
@@ -28,9 +24,9 @@ def drowned_rows(kind: Kind, rows: ConstraintRows) -> Array:
     sizes = rows.term_sizes(probes, shares)[:, 0]
     roundings = rows.roundings(probes, shares)[:, 0]
     # A power's curvature over the space is about variation² / size.
-    is_straight = (variations > _CLEARLY * roundings) & (variations**2 < _CLEARLY * roundings * sizes)
+    is_straight = (variations > CLEARLY * roundings) & (variations**2 < CLEARLY * roundings * sizes)
     if not is_straight.any():
         return is_straight
     own_parts = np.abs(triangular_factor(table).diagonal())
     # A row that repeats another exactly, as the two ends of a range do, has not even rounding of its own.
-    return is_straight & (roundings / _CLEARLY < own_parts) & (own_parts < _CLEARLY * roundings)
+    return is_straight & (roundings / CLEARLY < own_parts) & (own_parts < CLEARLY * roundings)

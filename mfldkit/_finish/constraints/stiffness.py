@@ -19,8 +19,6 @@ from mfldkit._model.constraint_rows import ConstraintRows
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_norms, row_scale
 
-_FEWEST_PROBES = 1000
-_PROBES_PER_ROW = 3
 _TRIAL_ATOMS = 64  # of the measure at which G's slope and curvature are judged
 
 # Of each row's size. A combination of rows that varies less is all but redundant, and whitening it in
@@ -33,7 +31,7 @@ _FORGETTING = 0.03  # of the earlier metric
 
 def first_root(kind: Kind, rows: ConstraintRows) -> tuple[Array, float]:
     """The first factor U of the metric, (m, m), and the stiffness in it."""
-    probes = probes_for(kind, rows)
+    probes = rows.probes()
     root = _whole_root(rows, probes, _RIDGE)
     # The size of the smoothest density that meets the rows, or 1 for a probability.
     demands = rows.violations(-rows.limits)
@@ -54,16 +52,10 @@ def stiffened(
     options = [(_root(stacked, ridge * np.linalg.norm(stacked, axis=0)), _STIFFENING * stiffness)]
     violation = float(np.linalg.norm(misses)) / (sizes.sum() or 1.0)
     if violation < ridge:
-        whitened = _whole_root(rows, probes_for(kind, rows), _FORGETTING * violation)
+        whitened = _whole_root(rows, rows.probes(), _FORGETTING * violation)
         options.append((whitened / stiffness**0.5, stiffness))
     # The better metric is the one in which the misses cost more.
     return max(options, key=lambda option: np.linalg.norm(solve_triangular(option[0], misses, trans="T")))
-
-
-def probes_for(kind: Kind, rows: ConstraintRows) -> Array:
-    """Enough points to show how the rows depend on each other."""
-    count = max(_FEWEST_PROBES, _PROBES_PER_ROW * len(rows.limits))
-    return kind.manifold.sample(np.random.default_rng(0), count)
 
 
 def _whole_root(rows: ConstraintRows, probes: Array, ridge: float) -> Array:
