@@ -2,16 +2,18 @@
 
 A pickle imports a module and reads a name from it. An import hook gives each module in `MOVED` a
 `__getattr__` that follows the table, and stands an empty module in for one that is gone. So plain
-`pickle.load` works.
+`pickle.load` works. The same hook registers each module of `mfldkit._stored.HOMES` once it has run.
 """
 
 import functools
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+
+from mfldkit import _stored
 
 # "module:name" moves one name. "module" moves all the others of that module, which keep their names.
 MOVED = {
@@ -34,17 +36,20 @@ MOVED = {
 
 
 class _FormerHomes(MetaPathFinder, Loader):
-    """Imports the modules that `MOVED` lists, and the packages that they were in."""
+    """Imports the modules that `MOVED` or `HOMES` lists, and the packages that the former were in."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if path is None or not any(f"{old}:".startswith((f"{name}:", f"{name}.")) for old in MOVED):
+        has_moved = any(f"{old}:".startswith((f"{name}:", f"{name}.")) for old in MOVED)
+        if path is None or not (has_moved or name in _stored.HOMES):
             return None
         spec = PathFinder.find_spec(name, path)
         if spec is None or spec.loader is None:  # a folder may outlast its package, for its __pycache__
-            return ModuleSpec(name, self, is_package=True)
+            return ModuleSpec(name, self, is_package=True) if has_moved else None
+        run = functools.partial(_run_and_register, spec.loader.exec_module)
         spec.loader.create_module = self.create_module  # type: ignore[method-assign]
+        spec.loader.exec_module = run  # type: ignore[method-assign]
         return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
@@ -54,6 +59,11 @@ class _FormerHomes(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         """A module that is gone has no code."""
+
+
+def _run_and_register(run: Callable[[ModuleType], None], module: ModuleType) -> None:
+    run(module)
+    _stored.register(module)
 
 
 def _moved_object(module: str, name: str) -> object:

@@ -15,7 +15,7 @@ import mfldkit_plugins
 
 # Each layer may import itself and those before it.
 CORE = [
-    {"_support"},
+    {"_support", "_stored"},
     {"_linalg"},
     {"_derivatives"},
     {"_interfaces", "hookspecs"},
