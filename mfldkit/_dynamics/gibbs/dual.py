@@ -39,7 +39,7 @@ def normalised(log_masses: Array) -> tuple[Array, float]:
     return masses / total, float(largest + np.log(total))
 
 
-class Iterate(NamedTuple):
+class EntropicPoint(NamedTuple):
     """Coefficients c, with ψ(c) and the masses and amplitudes that go with them."""
 
     coefficients: Array
@@ -63,7 +63,7 @@ class EntropicDual:
     signs: Array
     """The sign that each c must have, (k,), or 0 for any."""
 
-    def at(self, coefficients: Array) -> Iterate:
+    def at(self, coefficients: Array) -> EntropicPoint:
         """ψ at `coefficients`."""
         slopes = self.base + np.tensordot(coefficients, self.columns, 1)
         energies = self.response.energies(slopes)
@@ -71,9 +71,9 @@ class EntropicDual:
         soft_minimum = -log_sum / self.beta if self.beta else masses @ energies
         value = soft_minimum - (self.targets + coefficients / 2) @ coefficients
         allocation = Allocation(self.response, self.beta, masses, self.response.amplitudes(slopes))
-        return Iterate(coefficients, float(value), allocation)
+        return EntropicPoint(coefficients, float(value), allocation)
 
-    def maximised(self, coefficients: Array) -> tuple[Iterate, bool]:
+    def maximised(self, coefficients: Array) -> tuple[EntropicPoint, bool]:
         """The maximiser, from a start that has the right signs, and whether it was reached."""
         here = self.at(coefficients)
         if not len(coefficients):
@@ -100,7 +100,7 @@ class EntropicDual:
                 susceptibility = here.allocation.susceptibility(self.columns)
         return here, False
 
-    def _line_search(self, here: Iterate, gradient: Array, step: Array) -> Iterate | None:
+    def _line_search(self, here: EntropicPoint, gradient: Array, step: Array) -> EntropicPoint | None:
         """The end of the first halving of `step` that gains enough, by Armijo's rule, or None."""
         if gradient @ step <= _FULL_STEP_BELOW * here.allocation.unit:
             return self.at(here.coefficients + step)
@@ -112,7 +112,7 @@ class EntropicDual:
         return None
 
     def _is_solved(
-        self, here: Iterate, gradient: Array, susceptibility: Array, decrement: float, *, is_slow: bool
+        self, here: EntropicPoint, gradient: Array, susceptibility: Array, decrement: float, *, is_slow: bool
     ) -> bool:
         """Whether the step from `here`, which promises `decrement`, is the last that is worth taking."""
         unit = here.allocation.unit
