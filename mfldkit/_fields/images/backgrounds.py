@@ -78,7 +78,7 @@ class Columns:
         return self.to_given @ coefficients
 
 
-class Constant(Columns):
+class FlatLevel(Columns):
     """One column of ones, by which no image has to be multiplied."""
 
     def image(self, coefficients: Array) -> Array:
@@ -183,7 +183,7 @@ def checked_background(given: Any, scale: float | None, sides: tuple[int, ...], 
         if given == "smooth":
             return Spline(list(map(_spline_factor, sides, _knot_distances(scale, sides, widths))))
         if given == "constant":
-            return Constant(np.ones((1, math.prod(sides))), np.ones((1, 1)))
+            return FlatLevel(np.ones((1, math.prod(sides))), np.ones((1, 1)))
         if given != "linear":
             raise ValueError(
                 f'background must be "constant", "linear", "smooth", None or images, got {given!r}'

@@ -11,7 +11,7 @@ from mfldkit._fields.images.blurs import Blur
 from mfldkit._fields.images.frame_fit import FrameFit
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.movies import Movie
-from mfldkit._fields.images.pool import Pool
+from mfldkit._fields.images.pool import FramePool
 from mfldkit._fields.images.widths import NARROWEST, WIDEST_SHARE, first_width, without_hot_pixels
 from mfldkit._inference.selection import Selection
 from mfldkit._support.checks import Array
@@ -69,8 +69,8 @@ def calibrated(
 
     is_final = frames[0] is images and model.rule.count is None and model.rule.penalty is None
     with time_limit(seconds_left() / (1 if is_final else 2)):
-        selection = Selection[Pool](level, convex_solution=_no_convex_problem, on_round=on_round)
-        pool = selection.chosen(Pool.start(model, frames, fits_widths, finer_shares))
+        selection = Selection[FramePool](level, convex_solution=_no_convex_problem, on_round=on_round)
+        pool = selection.chosen(FramePool.start(model, frames, fits_widths, finer_shares))
         shortfalls = []
         if is_out_of_time():
             shortfalls.append(
@@ -82,7 +82,7 @@ def calibrated(
     return Calibration(model, shortfalls, pool.members[0] if is_final else None)
 
 
-def _no_convex_problem(pool: Pool) -> tuple[Array, Array]:
+def _no_convex_problem(pool: FramePool) -> tuple[Array, Array]:
     raise TypeError("frames that share a width have no convex problem")
 
 
@@ -101,7 +101,7 @@ def _first_widths(model: ImageModel, frames: list[Array]) -> Array:
     return np.array([first_width(frames, axis) for axis in range(len(model.sides))])
 
 
-def _fitted_blur(pool: Pool, shortfalls: list[str]) -> Blur:
+def _fitted_blur(pool: FramePool, shortfalls: list[str]) -> Blur:
     widths = pool.widths
     if is_out_of_time():
         return replace(pool.model.blur, widths=widths)

@@ -25,7 +25,7 @@ _HELD = 1e14
 _TINY = 1e-290
 
 
-class Step(NamedTuple):
+class JointVector(NamedTuple):
     """A number for each unknown."""
 
     spots: Array
@@ -33,12 +33,12 @@ class Step(NamedTuple):
     background: Array
     """(m, q)."""
 
-    def dot(self, other: "Step") -> float:
+    def dot(self, other: "JointVector") -> float:
         """The scalar product."""
         return float(np.vdot(self.spots, other.spots) + np.vdot(self.background, other.background))
 
 
-class _Factors(NamedTuple):
+class _BorderedFactors(NamedTuple):
     band: Array
     """A's Cholesky factor."""
     responses: Array
@@ -67,10 +67,10 @@ class JointSystem:
         return Solver(factors, self._columns)
 
     @cached_property
-    def _plain_factors(self) -> _Factors:
+    def _plain_factors(self) -> _BorderedFactors:
         return self._factored(LEAST_DAMPING)
 
-    def _factored(self, damping: Array | float) -> _Factors:
+    def _factored(self, damping: Array | float) -> _BorderedFactors:
         band = banded_cholesky(self._band, damping)
         border = self._border.reshape(len(band), self._border.shape[2])
         responses = np.ascontiguousarray(solve_banded(band, border))
@@ -79,7 +79,9 @@ class JointSystem:
         schur[:, : self._gram.shape[1]] = self._gram
         if self._columns.size:
             subtract_products(schur, border, responses, self._columns)
-        return _Factors(band, responses.reshape(self._border.shape), banded_cholesky(schur, LEAST_DAMPING))
+        return _BorderedFactors(
+            band, responses.reshape(self._border.shape), banded_cholesky(schur, LEAST_DAMPING)
+        )
 
     @cached_property
     def covariances(self) -> tuple[Array, Array]:
@@ -99,17 +101,17 @@ class JointSystem:
 class Solver(NamedTuple):
     """A factored `JointSystem`."""
 
-    factors: _Factors
+    factors: _BorderedFactors
     columns: Array
 
-    def __call__(self, pulls: Step) -> Step:
+    def __call__(self, pulls: JointVector) -> JointVector:
         band, responses, schur = self.factors
         taken = (pulls.spots[:, None] @ responses).ravel()
         reduced = pulls.background.ravel() - np.bincount(self.columns.ravel(), taken, len(schur))
         background = solve_banded(schur, reduced)
         spots = solve_banded(band, pulls.spots.ravel()).reshape(pulls.spots.shape)
         spots = spots - (responses @ background[self.columns, None])[..., 0]
-        return Step(spots, background.reshape(pulls.background.shape))
+        return JointVector(spots, background.reshape(pulls.background.shape))
 
 
 def banded_cholesky(band: Array, damping: Array | float) -> Array:

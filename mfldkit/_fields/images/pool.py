@@ -37,14 +37,14 @@ _FEW_SPOTS = 10
 
 
 @dataclass(frozen=True)
-class Pool:
+class FramePool:
     """A `Fit` of the spots of all its `members`."""
 
     members: tuple[FrameFit, ...]
     fits_widths: bool
     finer_shares: tuple[float, ...]
     """The values of `knot_share` that are still to be tried, the coarsest first."""
-    earlier: "Pool | None" = None
+    earlier: "FramePool | None" = None
     """The fit from before a last step, which has changed the profile by too little to matter."""
 
     @classmethod

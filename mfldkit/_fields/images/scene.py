@@ -9,7 +9,7 @@ import numpy as np
 
 from mfldkit._fields.images.backgrounds import Background
 from mfldkit._fields.images.bands import band_order
-from mfldkit._fields.images.joint import JointSystem, Step
+from mfldkit._fields.images.joint import JointSystem, JointVector
 from mfldkit._fields.images.normal import add_normal_matrix, held_back, moved, spot_pulls
 from mfldkit._fields.images.optics import Optics
 from mfldkit._fields.images.posing import PosedFrame
@@ -43,7 +43,7 @@ class Weighting:
         return float(np.log(weights + (weights == 0)).sum())
 
 
-class _Layout(NamedTuple):
+class _Adjacency(NamedTuple):
     """The spots that interact, and each one's cluster, as found for `anchors` in windows of those `sides`."""
 
     pairs: Array
@@ -62,7 +62,7 @@ class Scene:
     stencil: Stencil
     spots: Array
     """(k, 3 + q): three coordinates and the amplitudes. They are in the band's order."""
-    layout: _Layout
+    layout: _Adjacency
     coefficients: Array
     """The background's, (m, q)."""
     earlier: JointSystem | None = None
@@ -80,7 +80,7 @@ class Scene:
             optics=optics,
             stencil=stencil,
             spots=spots,
-            layout=_Layout(np.zeros((0, 2), int), np.zeros(0, int), spots, stencil.sides),
+            layout=_Adjacency(np.zeros((0, 2), int), np.zeros(0, int), spots, stencil.sides),
             coefficients=coefficients,
         )
 
@@ -94,7 +94,7 @@ class Scene:
             self,
             stencil=stencil,
             spots=spots,
-            layout=_Layout(pairs, clusters, spots, stencil.sides),
+            layout=_Adjacency(pairs, clusters, spots, stencil.sides),
             earlier=None,
         )
 
@@ -116,7 +116,7 @@ class Scene:
             return self.with_spots(self.spots)
         return self
 
-    def after(self, step: Step, optics: Optics | None = None) -> Self:
+    def after(self, step: JointVector, optics: Optics | None = None) -> Self:
         """The scene after a step in its unknowns, and to other `optics`."""
         scene = self
         if optics is not None:
@@ -159,13 +159,13 @@ class Scene:
         """The loss, and what is known of the noise."""
         return self.frame.misfit(self.expansion[0], len(self.spots))
 
-    def products(self, image: Array) -> Step:
+    def products(self, image: Array) -> JointVector:
         """The product of an image with the model's derivative in each unknown."""
         spots = spot_pulls(self.stencil, self.stamps, self.spots, image)
-        return Step(spots, self.weighting.basis.products(image))
+        return JointVector(spots, self.weighting.basis.products(image))
 
     @cached_property
-    def pulls(self) -> Step:
+    def pulls(self) -> JointVector:
         """Minus the loss's gradient."""
         return self.products(self.expansion[1])
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from mfldkit._fields.images.joint import LEAST_DAMPING, Step
+from mfldkit._fields.images.joint import LEAST_DAMPING, JointVector
 from mfldkit._fields.images.noise import SAMPLE_SIZE
 from mfldkit._fields.images.scene import Scene
 from mfldkit._fields.images.stamps import VALUE, paint
@@ -39,9 +39,9 @@ class WidthProfile(NamedTuple):
     pulls: Array
     """Minus the slope, (D,)."""
     curvature: Array
-    step: Step
+    step: JointVector
     """That of the other unknowns, at the present widths."""
-    responses: list[Step]
+    responses: list[JointVector]
     """By how much it falls short for each unit that a logarithm rises."""
 
     @classmethod
@@ -57,13 +57,13 @@ class WidthProfile(NamedTuple):
         own_pulls = slopes @ pulls[0] - [response.dot(scene.pulls) for response in responses]
         return cls(own_pulls, weighted @ slopes.T - taken, solve(scene.pulls), responses)
 
-    def other_steps(self, change: Array) -> Step:
+    def other_steps(self, change: Array) -> JointVector:
         """The step of the other unknowns that goes with a `change` of the logarithms."""
         spots, background = self.step
         for size, response in zip(change, self.responses, strict=True):
             spots = spots - size * response.spots
             background = background - size * response.background
-        return Step(spots, background)
+        return JointVector(spots, background)
 
     def added_covariances(self, covariance: Array) -> Array:
         """What that `covariance` of the logarithms adds to that of each spot's unknowns."""
