@@ -229,7 +229,7 @@ def test_the_penalty_for_counts_on_black_is_that_of_one_count():
 
 
 @pytest.mark.parametrize("kind", ["outliers", "clipping", "no data"])
-def test_a_defect_in_one_late_frame_is_named(kind):
+def test_a_defect_in_one_late_frame_is_mended(kind):
     movie = np.stack([camera(seed, (64, 64), count=4)[0] for seed in range(12)])
     assert mk.deconvolve(movie, 1.3, stack=True).findings == ()
     if kind == "outliers":
@@ -238,8 +238,9 @@ def test_a_defect_in_one_late_frame_is_named(kind):
         movie[11] = movie[11].clip(max=400)
     else:
         movie[11, :, :12] = 0
-    with pytest.warns(mk.ResidualWarning):
-        assert kind in [finding.kind for finding in mk.deconvolve(movie, 1.3, stack=True).findings]
+    fit = mk.deconvolve(movie, 1.3, stack=True)
+    assert [(finding.kind, finding.is_mended) for finding in fit.findings] == [(kind, True)]
+    assert np.sum(fit.frames == 11) <= 4 and (fit.gaps <= 1e-6).all()
 
 
 # The width.
@@ -307,8 +308,7 @@ def test_a_fitted_width_does_not_split_bright_spots(shape, count, sigma, height,
 def test_hot_pixels_do_not_set_the_width():
     image, _ = camera(0)
     image[[5, 20, 33], [40, 2, 9]] = 5000
-    with pytest.warns(mk.ResidualWarning, match="hot"):
-        assert_allclose(mk.deconvolve(image).sigma, 1.3, rtol=0.03)
+    assert_allclose(mk.deconvolve(image).sigma, 1.3, rtol=0.03)
 
 
 def test_an_iterator_may_reuse_its_array():
@@ -344,7 +344,8 @@ def test_spots_on_a_glow(shape):
     assert_allclose(fit.local_backgrounds, floor[tuple(np.rint(fit.positions).astype(int).T)], rtol=0.15)
     if len(shape) < 3:  # in a volume, the carpet of false spots takes long to fit
         with pytest.warns(mk.ResidualWarning, match='background="smooth"'):
-            mk.deconvolve(image, 1.1)
+            mk.deconvolve(image, 1.1, background="constant")
+    assert jaccard(mk.deconvolve(image, 1.1).positions, truth) >= 0.9
 
 
 @pytest.mark.parametrize("level", [0.02, 0.3])

@@ -79,9 +79,8 @@ def test_every_result_pickles():
         loaded = pickle.loads(pickle.dumps(fit))
         assert repr(loaded) == repr(fit)
         assert np.array_equal(loaded.certificate(fit.positions), fit.certificate(fit.positions))
-    with pytest.warns(mk.ResidualWarning):
-        stack = mk.deconvolve([MASKED.data], 1.2, stack=True)
-    assert pickle.loads(pickle.dumps(stack)).findings == stack.findings
+    stack = mk.deconvolve([MASKED.data], 1.2, stack=True)
+    assert pickle.loads(pickle.dumps(stack)).findings == stack.findings != ()
 
 
 def test_a_fit_whose_features_hold_a_lock_keeps_its_numbers():

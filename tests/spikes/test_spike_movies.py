@@ -13,7 +13,7 @@ import pytest
 from spike_models import spots
 
 import mfldkit as mk
-from mfldkit._fields.images import frame_jobs
+from mfldkit._fields.images import frame_jobs, mending
 
 MOVIE = np.random.default_rng(0).poisson(30 + spots((16, 16), [[7.2, 8.9]], [400], 1.2), (12, 16, 16))
 
@@ -103,7 +103,7 @@ def test_ctrl_c_in_the_reader_keeps_the_frames_before_it(container, failed, n_jo
 
 @pytest.mark.parametrize(("container", "n_failed"), [(iter, 1), (list, 8), (in_chunks, 8)])
 def test_ctrl_c_in_a_fit_keeps_the_finished_frames(container, n_failed, monkeypatch):
-    reviewed, fitted = frame_jobs.reviewed, []
+    reviewed, fitted = mending.reviewed, []
 
     def interrupted(fit, index):
         if len(fitted) == 4:
@@ -111,7 +111,7 @@ def test_ctrl_c_in_a_fit_keeps_the_finished_frames(container, n_failed, monkeypa
         fitted.append(index)
         return reviewed(fit, index)
 
-    monkeypatch.setattr(frame_jobs, "reviewed", interrupted)
+    monkeypatch.setattr(mending, "reviewed", interrupted)
     with (
         pytest.importorskip("dask").config.set(scheduler="synchronous"),
         pytest.warns(mk.ConvergenceWarning, match="Ctrl-C"),

@@ -6,7 +6,7 @@ import autograd.numpy as anp
 import numpy as np
 import pytest
 from scipy import ndimage, signal
-from spike_models import spots, tones
+from spike_models import distances, spots, tones
 
 import mfldkit as mk
 
@@ -47,7 +47,7 @@ def decay(rng, rate, noise=0.02):
 
 
 def glowing(rng, height):
-    return rng.poisson(frame(rng, 400, 1.0, 0) + spots((32, 32), [[15, 17]], [height], 9))
+    return rng.poisson(frame(rng, 400, 1.3, 0) + spots((32, 32), [[15, 17]], [height], 9))
 
 
 def line_beyond_the_default_band(rng):
@@ -55,25 +55,41 @@ def line_beyond_the_default_band(rng):
     return mk.line_spectrum(t, tones(t, [1.3], [1]) + rng.normal(0, 0.3, 200))
 
 
+MENDED = {
+    "hot pixel": ("outliers", lambda r: changed(frame(r), (3, 20), 65535)),
+    "warm pixels": ("outliers", lambda r: changed(frame(r), ([3, 29, 14], [20, 12, 3]), 140)),
+    "adjacent hot pixels": ("outliers", lambda r: changed(frame(r), np.s_[3, 20:22], 3000)),
+    "hot pixel on a spot": ("outliers", lambda r: changed(frame(r), (8, 9), 220)),
+    "hot column": ("outliers", lambda r: changed(frame(r), np.s_[:, 14], r.normal(500, 20, 32))),
+    "dead pixel": ("outliers", lambda r: changed(frame(r), (3, 20), 0)),
+    "saturated": ("clipping", lambda r: frame(r, 400).clip(0, 255).astype(np.uint8)),
+    "saturated, in other units": ("clipping", lambda r: (frame(r, 900).clip(0, 301.5) - 120) / 7),
+    "zero block": ("no data", lambda r: changed(r.poisson(frame(r)), np.s_[:6, 20:26], 0)),
+    "zero margin": ("no data", lambda r: changed(frame(r), np.s_[:, :3], 0)),
+    "wide margin at the mean": ("no data", lambda r: np.pad(frame(r), (0, 30), constant_values=100)),
+    "glow": ("background", lambda r: glowing(r, 150)),
+    "faint slope": ("background", lambda r: frame(r) + 0.12 * np.arange(32)),
+}
+
+
+@pytest.mark.parametrize("sigma", [1.3, None])
+@pytest.mark.parametrize("name", MENDED)
+def test_an_untidy_image_is_mended_with_no_warning(name, sigma):
+    kind, image = MENDED[name]
+    with warnings.catch_warnings(action="error"):
+        fit = mk.deconvolve(image(np.random.default_rng(0)), sigma)
+    assert [(finding.kind, finding.is_mended) for finding in fit.findings] == [(kind, True)]
+    assert len(fit) == 4 and (distances(PLACES, fit.positions) < 4 * fit.position_errors.max(axis=1)).all()
+    assert np.isnan(fit.residual).any() == (kind != "background")
+
+
 DEFECTS = {
-    "hot pixel": ("outliers", lambda r: mk.deconvolve(changed(frame(r), (3, 20), 65535), 1.3)),
-    "warm pixels": (
+    "hot patch": (
         "outliers",
-        lambda r: mk.deconvolve(changed(frame(r), ([3, 29, 14], [20, 12, 3]), 140), 1.3),
-    ),
-    "adjacent hot pixels": (
-        "outliers",
-        lambda r: mk.deconvolve(changed(frame(r), np.s_[3, 20:22], 3000), 1.3),
-    ),
-    "zero block": (
-        "no data",
-        lambda r: mk.deconvolve(changed(r.poisson(frame(r)), np.s_[:6, 20:26], 0), 1.3),
+        lambda r: mk.deconvolve(changed(frame(r), np.s_[2:4, 19:22], r.normal(900, 200, (2, 3))), 1.3),
     ),
     "one axis too narrow": ("width", lambda r: mk.deconvolve(frame(r, 100, np.array([1.3, 1.6]), 1), 1.3)),
     "absorbed baseline": ("background", lambda r: recover(peaks(r) + 1)),
-    "dead pixel": ("outliers", lambda r: mk.deconvolve(changed(frame(r), (3, 20), 0), 1.3)),
-    "saturated": ("clipping", lambda r: mk.deconvolve(frame(r, 400).clip(0, 255).astype(np.uint8), 1.3)),
-    "zero margin": ("no data", lambda r: mk.deconvolve(changed(frame(r), np.s_[:, :3], 0), 1.3)),
     "smoothed": (
         "correlation",
         lambda r: mk.deconvolve(ndimage.gaussian_filter(r.normal(size=(28, 28)), 0.8), 1.3),
@@ -81,8 +97,11 @@ DEFECTS = {
     "narrow sigma": ("width", lambda r: mk.deconvolve(frame(r), 1.1)),
     "narrow sigma, bright": ("width", lambda r: mk.deconvolve(frame(r, 1000), 1.1)),
     "wide sigma": ("width", lambda r: mk.deconvolve(frame(r, 200), 1.6)),
-    "glow": ("background", lambda r: mk.deconvolve(glowing(r, 150), 1.0)),
-    "faint slope": ("background", lambda r: mk.deconvolve(frame(r) + 0.12 * np.arange(32), 1.3)),
+    "glow": ("background", lambda r: mk.deconvolve(glowing(r, 150), 1.3, background="constant")),
+    "faint slope": (
+        "background",
+        lambda r: mk.deconvolve(frame(r) + 0.12 * np.arange(32), 1.3, background="constant"),
+    ),
     "noisy half": ("unequal noise", lambda r: mk.deconvolve(frame(r, noise=np.repeat([1, 3], 16)), 1.3)),
     "noisy channel": (
         "unequal noise",

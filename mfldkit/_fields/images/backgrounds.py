@@ -186,7 +186,7 @@ def checked_background(given: Any, scale: float | None, sides: tuple[int, ...], 
             return FlatLevel(np.ones((1, math.prod(sides))), np.ones((1, 1)))
         if given != "linear":
             raise ValueError(
-                f'background must be "constant", "linear", "smooth", None or images, got {given!r}'
+                f'background must be "auto", "constant", "linear", "smooth", None or images, got {given!r}'
             )
     columns, to_given = image_columns(given, sides)
     return Columns(np.ascontiguousarray(columns.T), to_given)

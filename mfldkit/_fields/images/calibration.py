@@ -1,18 +1,24 @@
-"""What all frames share and the user has left open: the blur's widths, and a smooth background's scale."""
+"""The blur's widths, if the user has left them open. All frames share them."""
 
-import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from mfldkit._fields.images.bad_pixels import without_bad_pixels
 from mfldkit._fields.images.blurs import Blur
+from mfldkit._fields.images.flexibility import first_scene_on_best_background
 from mfldkit._fields.images.frame_fit import FrameFit
+from mfldkit._fields.images.mending import mended_fit
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.movies import Movie
 from mfldkit._fields.images.pool import FramePool
-from mfldkit._fields.images.widths import NARROWEST, WIDEST_SHARE, first_width, without_hot_pixels
+from mfldkit._fields.images.posing import PosedFrame
+from mfldkit._fields.images.skew import count_ratios, without_photon_spikes
+from mfldkit._fields.images.start import first_scene
+from mfldkit._fields.images.widths import NARROWEST, WIDEST_SHARE, first_width
 from mfldkit._inference.selection import Selection
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time, seconds_left, time_limit
@@ -20,85 +26,118 @@ from mfldkit._support.deadline import is_out_of_time, seconds_left, time_limit
 # They are fitted to at most this many frames and pixels of a stack, which are all in memory at once.
 _MOST_POOLED_FRAMES = 64
 _MOST_POOLED_PIXELS = 2**19
-_SCALE_FRAMES = 4  # for the scale alone: each frame has a background of its own, so more add little
 _FIRST_EXCESS = 1.15  # a width that starts too large comes down by itself
 _SMALLEST_SIDE = 5
 
-# Shares of the default distance between knots. With the last, a spline takes up a third of a spot.
-_FINER_SHARES = (2 / 3, math.sqrt(1 / 5))
-# With fewer of the background's photons for each coefficient, the likeliest spline dips to 0 in places. Any
-# stray photon there passes for a spot.
-_LEAST_PHOTONS = 100
-_BACKGROUND_QUANTILE = 0.9  # brighter pixels, by more than a count, are taken to lie on spots
-
 
 class Calibration(NamedTuple):
-    """The model with the shared parameters that suit the data."""
+    """The model with the widths that suit the data."""
 
     model: ImageModel
     shortfalls: list[str]
     """Each way in which their fit fell short."""
     fit: FrameFit | None = None
-    """That of a single image, if it needs no other."""
+    """That of a single image, if it may need no other."""
 
 
-def calibrated(
-    model: ImageModel, images: Array | Movie, on_round: Callable[[], object], *, fits_widths: bool
-) -> Calibration:
-    """Choose the spots of some frames together with those parameters."""
-    if fits_widths and not model.nonnegative:
+def calibrated(model: ImageModel, images: Array | Movie, on_round: Callable[[], object]) -> Calibration:
+    """Choose the spots of some frames together with the widths."""
+    if not model.nonnegative:
         raise ValueError(
             "sigma can be fitted only to bright spots in a real image of one channel; give sigma"
         )
-    fits_scale = model.is_smooth and model.background_scale is None
-    if not (fits_widths or fits_scale):
-        return Calibration(model, [])
-    frames = _pooled_frames(images, model, _MOST_POOLED_FRAMES if fits_widths else _SCALE_FRAMES)
-    level = model.level
-    if fits_widths:
-        frames = [without_hot_pixels(frame) for frame in frames]  # the final fit has them, and reports them
-        guess = _first_widths(model, frames)
-        level = model.with_blur(Blur(guess)).level
-        widths = np.minimum(_FIRST_EXCESS * guess, WIDEST_SHARE * np.array(model.sides))
-        model = model.with_blur(Blur(widths, log_covariance=np.full((len(guess),) * 2, np.nan)))
-    finer_shares: tuple[float, ...] = ()
-    if fits_scale and frames:
-        model, finer_shares = _knot_shares(model, frames)
-    if not (fits_widths or finer_shares):
-        return Calibration(model, [])
-
-    is_final = frames[0] is images and model.rule.count is None and model.rule.penalty is None
+    if min(model.sides) < _SMALLEST_SIDE:
+        hint = ", or for frames pass stack=True" if len(model.sides) == 3 else ""
+        raise ValueError(
+            f"sigma cannot be fitted along an axis of {min(model.sides)} pixels; give sigma{hint}"
+        )
+    free = replace(model, rule=replace(model.rule, count=None, penalty=None))
+    is_final = not isinstance(images, Movie) and free.rule == model.rule
     with time_limit(seconds_left() / (1 if is_final else 2)):
-        selection = Selection[FramePool](level, convex_solution=_no_convex_problem, on_round=on_round)
-        pool = selection.chosen(FramePool.start(model, frames, fits_widths, finer_shares))
-        shortfalls = []
-        if is_out_of_time():
-            shortfalls.append(
-                f"max_time cut the fit of {'sigma' if fits_widths else 'background_scale'} short"
-            )
-        model = pool.model
-        if fits_widths:
-            model = model.with_blur(_fitted_blur(pool, shortfalls))
+        if isinstance(images, Movie):
+            pool = _lit_pool(free, images, on_round)
+        else:
+            pool = _pool(free, [images], on_round)
+        shortfalls = ["max_time cut the fit of sigma short"] if is_out_of_time() else []
+        model = model.with_blur(_fitted_blur(pool, shortfalls))
     return Calibration(model, shortfalls, pool.members[0] if is_final else None)
+
+
+def _lit_pool(model: ImageModel, movie: Movie, on_round: Callable[[], object]) -> FramePool:
+    """The first lot of frames whose spots are no false alarms, or else the one that comes nearest."""
+    count = int(np.clip(_MOST_POOLED_PIXELS // model.n_pixels, 1, _MOST_POOLED_FRAMES))
+    best = None
+    for frames in filter(None, movie.samples(count)):
+        pool = _pool(model, [frame.reshape(model.shape) for frame in frames], on_round)
+        if is_out_of_time():
+            return pool
+        if best is None or _surplus(pool) > _surplus(best):
+            best = pool
+        if _surplus(best) > best.model.level:
+            break
+    if best is None:
+        raise ValueError("sigma cannot be fitted, because no frame is sound; give sigma")
+    return best
+
+
+def _surplus(pool: FramePool) -> float:
+    """The χ² that the spots gain beyond their levels. At the least width, they may be warm pixels."""
+    if not len(pool):
+        return -np.inf
+    if (pool.widths <= NARROWEST).any():
+        return 0.0
+    skewed = np.concatenate([count_ratios(member.scene) for member in pool.members])
+    return float(np.sum((np.minimum(2 * pool.tests().rises, skewed) - pool.model.level).clip(0)))
+
+
+def _pool(model: ImageModel, images: list[Array], on_round: Callable[[], object]) -> FramePool:
+    """Which pixels are hot, and which light is background, depends on the widths. So it may take two fits."""
+    frames = [without_bad_pixels(PosedFrame.of(model, image), Counter()) for image in images]
+    guess = np.array(
+        [first_width([frame.data for frame in frames], axis) for axis in range(len(model.sides))]
+    )
+    selection = Selection[FramePool](
+        model.with_blur(Blur(guess)).level, _no_convex_problem, on_round=on_round
+    )
+    model = _with_open_widths(model, np.minimum(_FIRST_EXCESS * guess, WIDEST_SHARE * np.array(model.sides)))
+    pool = _chosen(
+        selection, FramePool.start(first_scene_on_best_background(frame.under(model)) for frame in frames)
+    )
+    if is_out_of_time() or not (len(pool) or len(images) == 1):
+        return pool
+
+    # If no spot is left, the narrowest may have passed for hot pixels.
+    model = _with_open_widths(model, pool.widths if len(pool) else np.full(len(guess), NARROWEST))
+    earlier = [member.scene.frame for member in pool.members]
+    frames = [
+        mended_fit(model, image, known=member).fit.scene.frame
+        for image, member in zip(images, pool.members, strict=True)
+    ]
+    if is_out_of_time() or list(map(_treatment, frames)) == list(map(_treatment, earlier)):
+        return pool
+    return _chosen(
+        selection,
+        FramePool.start(first_scene(frame.under(frame.model.with_blur(model.blur))) for frame in frames),
+    )
+
+
+def _with_open_widths(model: ImageModel, widths: Array) -> ImageModel:
+    return model.with_blur(Blur(widths, log_covariance=np.full((len(widths),) * 2, np.nan)))
+
+
+def _treatment(frame: PosedFrame) -> tuple[int, bool, bool, float]:
+    return frame.n_present, frame.model.is_uneven, frame.model.is_smooth, frame.model.knot_share
+
+
+def _chosen(selection: Selection[FramePool], start: FramePool) -> FramePool:
+    pool = selection.chosen(start)
+    level = pool.model.with_blur(Blur(pool.widths)).level
+    fewer = FramePool(tuple(without_photon_spikes(member, level) for member in pool.members))
+    return pool if len(fewer) == len(pool) else fewer.refitted(exactly=True)
 
 
 def _no_convex_problem(pool: FramePool) -> tuple[Array, Array]:
     raise TypeError("frames that share a width have no convex problem")
-
-
-def _pooled_frames(images: Array | Movie, model: ImageModel, most: int) -> list[Array]:
-    if not isinstance(images, Movie):
-        return [images]
-    count = int(np.clip(_MOST_POOLED_PIXELS // model.n_pixels, 1, most))
-    return [frame.reshape(model.shape) for frame in images.sample(count)]
-
-
-def _first_widths(model: ImageModel, frames: list[Array]) -> Array:
-    if min(model.sides) < _SMALLEST_SIDE:
-        raise ValueError(f"sigma cannot be fitted along an axis of {min(model.sides)} pixels; give sigma")
-    if not frames:
-        raise ValueError("sigma cannot be fitted, because no frame that was tried is sound; give sigma")
-    return np.array([first_width(frames, axis) for axis in range(len(model.sides))])
 
 
 def _fitted_blur(pool: FramePool, shortfalls: list[str]) -> Blur:
@@ -113,19 +152,3 @@ def _fitted_blur(pool: FramePool, shortfalls: list[str]) -> Blur:
             f"the fitted sigma ({listed}) is at the limit of what the image can show; give sigma"
         )
     return Blur(widths, log_covariance=pool.log_covariance)
-
-
-def _knot_shares(model: ImageModel, frames: list[Array]) -> tuple[ImageModel, tuple[float, ...]]:
-    """The model with the knots to start from, and the shares that would give more of them."""
-
-    def n_coefficients(share: float) -> int:
-        return len(replace(model, knot_share=share).basis)
-
-    most = math.inf
-    if model.loss == "poisson":
-        counts = np.maximum(np.array(frames) - model.offset, 0) / model.gain
-        photons = np.minimum(counts, np.nanquantile(counts, _BACKGROUND_QUANTILE) + 1)
-        most = max(model.n_pixels * np.nanmean(photons) / _LEAST_PHOTONS, 1)
-    while len(model.basis) > most:
-        model = replace(model, knot_share=model.knot_share / _FINER_SHARES[0])
-    return model, tuple(share for share in _FINER_SHARES if len(model.basis) < n_coefficients(share) <= most)

@@ -1,10 +1,14 @@
 """What may be wrong with an image's fit, from the most specific signs to the least."""
 
+from collections.abc import Iterator
+
+from mfldkit._fields.images.blurs import Blur
 from mfldkit._inference.arguments import SelectionRule
 from mfldkit._inference.residuals import causes
 from mfldkit._inference.residuals.causes import Symptoms, Wording
 from mfldkit._inference.residuals.evidence import Survey
 from mfldkit._inference.tables import Finding
+from mfldkit._support.display import counted
 
 _LEAST_WIDTH_ERROR = 0.06  # a smaller one hardly changes the spots or their errors
 
@@ -14,12 +18,20 @@ _WORDS = Wording(
     part="regions",
     count_name="n_atoms",
     outlier_cause="the image has hot or dead pixels",
-    background_remedy='pass background="smooth", and if that is not enough a smaller background_scale',
+    background_remedy='leave background out, or pass background="smooth" with a smaller background_scale',
 )
+_BAD_PIXELS = {
+    "clipping": ("shared the same extreme value", "the data are saturated or clipped"),
+    "no data": (
+        "lay in constant regions, with no noise",
+        "regions with no data were filled in, as with zeros",
+    ),
+    "outliers": ("stood alone, far beyond the noise", _WORDS.outlier_cause),
+}
 
 
-def image_findings(survey: Survey, rule: SelectionRule) -> tuple[Finding, ...]:
-    """The likely cause of what the tests saw."""
+def image_findings(survey: Survey, rule: SelectionRule, blur: Blur) -> tuple[Finding, ...]:
+    """The likely cause of what the tests saw, and then what was mended."""
     in_order = [
         causes.gross_gain,
         causes.absorbed_background,
@@ -35,7 +47,23 @@ def image_findings(survey: Survey, rule: SelectionRule) -> tuple[Finding, ...]:
         causes.leftover_atom,
         causes.extreme_samples,
     ]
-    return causes.findings_from(Symptoms(survey, rule, _WORDS), in_order)
+    seen = Symptoms(survey, rule, _WORDS)
+    return *(blur.findings() or causes.findings_from(seen, in_order)), *_mended(seen)
+
+
+def _mended(seen: Symptoms) -> Iterator[Finding]:
+    """In a stack, the counts are those of all frames."""
+    for kind, (symptom, cause) in _BAD_PIXELS.items():
+        if count := seen[f"mended {kind}"].count:
+            done = "they were left out of the fit"
+            yield Finding(kind, f"{counted(count, 'pixel')} {symptom}", cause, done, is_mended=True)
+    counts = {name: seen[f"mended {name}"].count for name in ("linear", "smooth")}
+    kinds = [
+        f"a {name} one was fitted to {counted(count, 'frame')}" for name, count in counts.items() if count
+    ]
+    if kinds:
+        symptom = "a constant does not fit the background"
+        yield Finding("background", symptom, "the light is uneven", ", and ".join(kinds), is_mended=True)
 
 
 def _wrong_width(seen: Symptoms) -> Finding | None:

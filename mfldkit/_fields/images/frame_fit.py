@@ -19,7 +19,7 @@ from mfldkit._support.checks import Array
 
 # Data count as free of noise if the residual is below this share of their range. With more spots than this,
 # their convex problem would take far longer than the fit.
-_NOISE_FREE_SHARE = 1e-3
+NOISE_FREE_SHARE = 1e-3
 _MOST_DOUBTED_SPOTS = 100
 
 
@@ -87,7 +87,7 @@ class FrameFit:
     def doubt(self) -> str | None:
         # In noisy frames, however crowded, the convex problem's atoms were no better.
         misfit = self.misfit
-        is_noise_free = noise_share(self.scene.frame, misfit.variance) < _NOISE_FREE_SHARE
+        is_noise_free = noise_share(self.scene.frame, misfit.variance) < NOISE_FREE_SHARE
         could_be_exact = is_noise_free and not (misfit.is_exact or misfit.least_variance)
         if could_be_exact and len(self) <= _MOST_DOUBTED_SPOTS and is_correlated(self.scene):
             return "data that have no noise leave a residual with structure"

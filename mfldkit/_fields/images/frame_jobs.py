@@ -14,10 +14,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mfldkit._fields.images.frame_copies import FrameCopies
-from mfldkit._fields.images.frames import fit_frame, spot_columns
+from mfldkit._fields.images.frames import spot_columns
+from mfldkit._fields.images.mending import mended_fit
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.movies import Frame, checked_frame, described
-from mfldkit._fields.images.review import reviewed
 from mfldkit._inference.outcome import Review
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time, seconds_left, time_limit
@@ -61,8 +61,9 @@ def fit_here(frames: NumberedFrames, model: ImageModel, record: Record) -> None:
 
 def _outcome(frame: Array, model: ImageModel, index: int) -> Outcome:
     try:
-        fit = fit_frame(model, frame.reshape(model.shape))
-        return FrameSummary(spot_columns(model, fit), math.sqrt(fit.misfit.variance), reviewed(fit, index))
+        mended = mended_fit(model, frame.reshape(model.shape))
+        fit = mended.fit
+        return FrameSummary(spot_columns(model, fit), math.sqrt(fit.misfit.variance), mended.review(index))
     except Exception as error:
         return described(error)
 

@@ -1,7 +1,7 @@
 """One frame, from its pixels to its table, and to its penalised problem if that is asked for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.overlaps import close_pairs, wald_rises
 from mfldkit._fields.images.posing import PosedFrame
 from mfldkit._fields.images.scene import Scene
+from mfldkit._fields.images.skew import without_photon_spikes
 from mfldkit._fields.images.start import empty_scene, first_scene
 from mfldkit._fields.images.widths import WidthProfile
 from mfldkit._inference.misfit import Misfit
@@ -25,18 +26,19 @@ _BORDER_PIXELS = 0.2
 _QUICK_SPOTS = 1000  # past the deadline, standard errors are still found for this many
 
 
-def fit_frame(model: ImageModel, data: Array, on_round: Callable[[], object] = lambda: None) -> FrameFit:
+def fit_frame(frame: PosedFrame, on_round: Callable[[], object] = lambda: None) -> FrameFit:
     """The spots that the model's rule calls for."""
-    frame = PosedFrame.of(model, data)
+    model = frame.model
     rule = model.rule
     _require_enough_pixels(frame, rule.count)
 
     def convex_solution(fit: FrameFit) -> tuple[Array, Array]:
-        return model.convex_problem(data).afresh(*fit.atoms(), _unweighted_misfit(fit.scene))
+        return model.convex_problem(frame.data).afresh(*fit.atoms(), _unweighted_misfit(fit.scene))
 
     selection = Selection.of(rule, model.level, convex_solution, on_round)
     start = FrameFit.of(empty_scene(frame) if selection.has_penalty else first_scene(frame))
-    return selection.chosen(start).refitted(exactly=True)
+    fit = selection.chosen(start).refitted(exactly=True)
+    return without_photon_spikes(fit, model.level) if rule.count is None else fit
 
 
 def _require_enough_pixels(frame: PosedFrame, count: int | None) -> None:
@@ -120,6 +122,13 @@ class Proof:
     data: Array
     positions: Array
     amplitudes: Array
+
+    @classmethod
+    def of(cls, model: ImageModel, fit: FrameFit) -> "Proof":
+        """On the pixels and the background that the fit has used."""
+        frame = fit.scene.frame
+        model = replace(model, background=frame.model.background, knot_share=frame.model.knot_share)
+        return cls(model, frame.data, *fit.atoms())
 
     def __call__(self) -> dict[str, Any]:
         convex = self.model.convex_problem(self.data)

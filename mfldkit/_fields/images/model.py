@@ -31,6 +31,8 @@ class ImageModel:
     blur: Blur
     rule: SelectionRule
     background: Any
+    is_background_auto: bool = False
+    """Whether the `background` is a constant that gives way to a more flexible one where that is needed."""
     background_scale: float | None
     knot_share: float = 1.0
     """Without a `background_scale`, the share of the default distance between knots."""
@@ -49,6 +51,27 @@ class ImageModel:
     def with_blur(self, blur: Blur) -> "ImageModel":
         """The same under another blur."""
         return replace(self, blur=blur)
+
+    def on_background(self, name: str, knot_share: float = 1.0) -> "ImageModel":
+        """The same on that background. It is made once for all frames of a stack."""
+        if (name, knot_share) not in self._on_backgrounds:
+            model = replace(self, background=name, is_background_auto=False, knot_share=knot_share)
+            self._on_backgrounds[name, knot_share] = model
+        return self._on_backgrounds[name, knot_share]
+
+    @cached_property
+    def _on_backgrounds(self) -> dict[tuple[str, float], "ImageModel"]:
+        return {}
+
+    @cached_property
+    def has_open_background(self) -> bool:
+        """Whether its kind or its knots are left to each frame."""
+        return self.is_background_auto or (self.is_smooth and self.background_scale is None)
+
+    @cached_property
+    def is_uneven(self) -> bool:
+        """Whether the background is light that varies over the frame."""
+        return isinstance(self.background, str) and self.background != "constant"
 
     @cached_property
     def sides(self) -> tuple[int, ...]:

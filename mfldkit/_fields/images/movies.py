@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import pickle
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -53,6 +56,8 @@ class Movie:
         self._is_indexed = self.length is not None and hasattr(given, "__getitem__")
         self._read: list[Frame] = []
         """Copies of the frames that were taken from `_unread` ahead of their turn: it may reuse its array."""
+        self._shelf: IO[bytes] | None = None
+        """Earlier ones than those, since a movie may start dark for longer than memory can hold."""
         if is_dask_array(given):
             if not self.length:
                 raise ValueError("the stack has no frames")
@@ -71,20 +76,34 @@ class Movie:
         """Every frame, once."""
         return itertools.chain(self._drained(), self._checked(self._unread))
 
-    def sample(self, count: int) -> list[Array]:
-        """The sound ones of `count` frames, which are spread over the movie, or begin an iterator."""
-        if self._is_indexed:
-            assert self.length is not None
-            indices = np.unique(np.linspace(0, self.length - 1, count).round().astype(int))
-            chosen: Iterable[Any] = map(self._at, indices)
+    def samples(self, count: int) -> Iterator[list[Array]]:
+        """The sound ones of about `count` frames at a time, until all were seen.
+
+        Each lot is spread over the movie, or is the next of an iterator.
+        """
+        for frames in self._spread_lots(count) if self._is_indexed else self._next_lots(count):
+            yield [frame for frame in frames if not isinstance(frame, str)]
+
+    def _spread_lots(self, count: int) -> Iterator[list[Frame]]:
+        unseen = np.arange(self.length or 0)
+        while len(unseen):
+            places = np.unique(np.linspace(0, len(unseen) - 1, count).round().astype(int))
+            chosen: Iterable[Any] = map(self._at, unseen[places])
             if is_dask_array(self.given):
                 with contextlib.suppress(Exception):  # if a chunk fails, the frames are read one by one
-                    chosen = self.given[indices].compute()
-            frames = list(self._checked(chosen))
-        else:
-            self._read += self._checked(itertools.islice(self._unread, max(count - len(self._read), 0)))
-            frames = self._read
-        return [frame for frame in frames if not isinstance(frame, str)]
+                    chosen = self.given[unseen[places]].compute()
+            yield list(self._checked(chosen))
+            unseen = np.delete(unseen, places)
+
+    def _next_lots(self, count: int) -> Iterator[list[Frame]]:
+        self._read += self._checked(itertools.islice(self._unread, max(count - len(self._read), 0)))
+        while self._read:
+            yield self._read
+            if self._shelf is None:
+                self._shelf = tempfile.TemporaryFile()  # noqa: SIM115 (it outlives this call)
+                weakref.finalize(self, self._shelf.close)
+            pickle.dump(self._read, self._shelf, pickle.HIGHEST_PROTOCOL)
+            self._read = list(self._checked(itertools.islice(self._unread, count)))
 
     def _guarded(self, frames: Iterator[Any]) -> Iterator[Any]:
         """The frames, with the error in place of one that cannot be read. An index can get past that."""
@@ -113,6 +132,11 @@ class Movie:
         return (checked_frame(frame, self.example.shape) for frame in frames)
 
     def _drained(self) -> Iterator[Frame]:
+        if self._shelf is not None:
+            end = self._shelf.tell()
+            self._shelf.seek(0)
+            while self._shelf.tell() < end:
+                yield from pickle.load(self._shelf)
         while self._read:
             yield self._read.pop(0)
 

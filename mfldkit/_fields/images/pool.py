@@ -1,7 +1,7 @@
-"""Frames that share a blur and a kind of background, as one `Fit` (_inference/protocol.py).
+"""Frames that share a blur of unknown widths, as one `Fit` (_inference/protocol.py).
 
 Its loss is the frames' negative log-likelihood, so fits under other widths, backgrounds and models of the
-noise can be compared. The widths are unknowns of its refit, and other backgrounds are its rivals.
+noise can be compared. The widths are unknowns of its refit, and other widths are its rivals.
 """
 
 import math
@@ -14,14 +14,12 @@ import numpy as np
 
 from mfldkit._fields.images.blurs import Blur
 from mfldkit._fields.images.frame_fit import FrameFit
-from mfldkit._fields.images.joint import LEAST_DAMPING, banded_cholesky, solve_banded
+from mfldkit._fields.images.joint import LEAST_DAMPING
 from mfldkit._fields.images.model import ImageModel
-from mfldkit._fields.images.noise import SIGNIFICANT_EXCESS
 from mfldkit._fields.images.optics import Optics
 from mfldkit._fields.images.overlaps import close_pairs, wald_rises
-from mfldkit._fields.images.posing import PosedFrame
 from mfldkit._fields.images.refit import refitted
-from mfldkit._fields.images.scene import Scene, gram_band
+from mfldkit._fields.images.scene import Scene
 from mfldkit._fields.images.start import first_scene
 from mfldkit._fields.images.widths import NARROWEST, WIDEST_SHARE, WidthProfile
 from mfldkit._inference.misfit import Misfit
@@ -30,8 +28,8 @@ from mfldkit._support.checks import Array
 
 # The ratio to a rival's width, and the most by which one step changes a width.
 _HOP = 1.25
-# If this share of the spots' energy lies in close pairs, those may stand for wider spots or for a background.
-_CROWDED_SHARE = 0.25
+CROWDED_SHARE = 0.25
+"""If this share of the spots' energy lies in close pairs, those may stand for wider spots or a background."""
 # Among fewer spots, one blend can set the widths.
 _FEW_SPOTS = 10
 
@@ -41,21 +39,15 @@ class FramePool:
     """A `Fit` of the spots of all its `members`."""
 
     members: tuple[FrameFit, ...]
-    fits_widths: bool
-    finer_shares: tuple[float, ...]
-    """The values of `knot_share` that are still to be tried, the coarsest first."""
     earlier: "FramePool | None" = None
     """The fit from before a last step, which has changed the profile by too little to matter."""
 
     @classmethod
-    def start(
-        cls, model: ImageModel, frames: Iterable[Array], fits_widths: bool, finer_shares: tuple[float, ...]
-    ) -> Self:
-        """With the first spots of each frame."""
-        members = tuple(FrameFit.of(first_scene(PosedFrame.of(model, frame))) for frame in frames)
-        pool = cls(members, fits_widths, finer_shares)
+    def start(cls, scenes: Iterable[Scene]) -> Self:
+        """From the first spots of each frame."""
+        pool = cls(tuple(map(FrameFit.of, scenes)))
         # A wrong width must not pass for photon noise.
-        return refitted(pool, len(pool), exactly=False) if fits_widths and len(pool) else pool
+        return refitted(pool, len(pool), exactly=False) if len(pool) else pool
 
     @property
     def widths(self) -> Array:
@@ -77,7 +69,10 @@ class FramePool:
 
     @cached_property
     def misfit(self) -> Misfit:
-        value = sum(_negative_log_likelihood(member.scene) for member in self.members)
+        """Knots follow the widths, so each coefficient of a background costs 1, as in Akaike's criterion."""
+        value = sum(
+            negative_log_likelihood(member.scene) + member.scene.coefficients.size for member in self.members
+        )
         freedom = sum(member.misfit.freedom for member in self.members)
         return Misfit(value, freedom, self.members[0].misfit.atom_unknowns, given_variance=1.0)
 
@@ -91,7 +86,7 @@ class FramePool:
         return self._with(map(FrameFit.with_scene, self.members, scenes))
 
     def refitted(self, *, exactly: bool = False) -> Self:
-        if not (self.fits_widths and len(self)):
+        if not len(self):
             return self._with(member.refitted(exactly=exactly) for member in self.members)
         pool = refitted(self, len(self), exactly=exactly)
         if exactly or not any(map(FrameFit.has_outgrown_weights, pool.members, self.members)):
@@ -126,14 +121,11 @@ class FramePool:
         return self._with(members)
 
     def rivals(self) -> Iterator[Self]:
-        is_crowded = self._crowded_share() > _CROWDED_SHARE
-        if self.finer_shares and (is_crowded or self._leaves_humps()):
-            yield self._afresh(self.widths, self.finer_shares[0], self.finer_shares[1:])
-        if self.fits_widths and (is_crowded or len(self) < _FEW_SPOTS):
+        if len(self) < _FEW_SPOTS or crowded_share(member.scene for member in self.members) > CROWDED_SHARE:
             # Clusters mimic a blur that is too narrow, and one that is too wide swallows blends.
             hop = _HOP if len(self) else 2
             for factor in (hop, 1 / hop):
-                yield self._afresh(factor * self.widths, self.model.knot_share, self.finer_shares)
+                yield self._afresh(factor * self.widths)
 
     def doubt(self) -> str | None:
         return None
@@ -177,8 +169,6 @@ class FramePool:
     @cached_property
     def _added_covariances(self) -> list[Array]:
         """What the errors of the widths add to those of each member's spots, for σ = 1."""
-        if not self.fits_widths:
-            return [np.zeros((len(member), 1, 1)) for member in self.members]
         profiles = (self.earlier or self)._plain_profile[0]
         return [
             profile.added_covariances(self.log_covariance) * _precision(member)
@@ -196,33 +186,20 @@ class FramePool:
         pulls = precisions @ [profile.pulls for profile in profiles]
         return profiles, pulls, np.tensordot(precisions, [profile.curvature for profile in profiles], 1)
 
-    def _afresh(self, widths: Array, knot_share: float, finer_shares: tuple[float, ...]) -> Self:
-        if self.fits_widths:
-            model = self.model.with_blur(replace(self.model.blur, widths=widths.clip(*self.width_bounds)))
-        else:
-            model = self.model
-        frames = (member.scene.frame.data for member in self.members)
-        return self.start(replace(model, knot_share=knot_share), frames, self.fits_widths, finer_shares)
+    def _afresh(self, widths: Array) -> Self:
+        blur = replace(self.model.blur, widths=widths.clip(*self.width_bounds))
+        frames = (member.scene.frame for member in self.members)
+        return self.start(first_scene(frame.under(frame.model.with_blur(blur))) for frame in frames)
 
-    def _crowded_share(self) -> float:
-        close = total = 0.0
-        for member in self.members:
-            energies = (member.scene.spots[:, 3:] ** 2).sum(axis=1)
-            close += energies[np.union1d(*close_pairs(member.scene))].sum()
-            total += energies.sum()
-        return close / total if total else 0.0
 
-    def _leaves_humps(self) -> bool:
-        """Whether a finer spline would explain more of the residual than of noise, by the score test."""
-        finer = replace(self.model, knot_share=self.finer_shares[0]).basis
-        statistic = freedom = 0.0
-        for member in self.members:
-            _, pulls, curvatures = member.scene.expansion
-            products = finer.products(pulls).ravel()
-            factor = banded_cholesky(gram_band(finer, curvatures), LEAST_DAMPING)
-            statistic += products @ solve_banded(factor, products) * _precision(member)
-            freedom += len(products) - member.scene.coefficients.size
-        return statistic > freedom + SIGNIFICANT_EXCESS * math.sqrt(2 * abs(freedom))
+def crowded_share(scenes: Iterable[Scene]) -> float:
+    """The share of the spots' energy that lies in close pairs."""
+    close = total = 0.0
+    for scene in scenes:
+        energies = (scene.spots[:, 3:] ** 2).sum(axis=1)
+        close += energies[np.union1d(*close_pairs(scene))].sum()
+        total += energies.sum()
+    return close / total if total else 0.0
 
 
 def _precision(member: FrameFit) -> float:
@@ -230,8 +207,8 @@ def _precision(member: FrameFit) -> float:
     return 1 / (2 * member.misfit.unit or math.inf)
 
 
-def _negative_log_likelihood(scene: Scene) -> float:
-    """Each coefficient of the background costs 1, as in Akaike's criterion."""
+def negative_log_likelihood(scene: Scene) -> float:
+    """Up to a constant that is the same for all fits of the same pixels."""
     misfit = scene.misfit
     if not misfit.unit:
         return 0.0
@@ -241,4 +218,4 @@ def _negative_log_likelihood(scene: Scene) -> float:
             2 * misfit.value / scene.frame.n_present, misfit.least_variance, misfit.rounding_variance
         )
         fit = misfit.value / variance + scene.frame.n_present * math.log(variance) / 2
-    return fit - scene.weighting.log_weight / 2 + scene.coefficients.size
+    return fit - scene.weighting.log_weight / 2

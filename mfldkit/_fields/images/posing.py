@@ -12,8 +12,8 @@ from mfldkit._fields.images.stamps import Pixels
 from mfldkit._inference.misfit import Misfit, rounding_variance
 from mfldkit._support.checks import Array
 
-# A spline or a fitted width is itself not exact, so the noise counts as at least this share of the range.
-_INEXACT_SHARE = 1e-5
+INEXACT_SHARE = 1e-5
+"""A spline or a fitted width is itself not exact, so the noise counts as at least this share of the range."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +68,14 @@ class PosedFrame:
             n_present=present.size,
             height=height,
             first_variance=difference_variance(values.reshape(shape), weights.reshape(shape), blur.widths),
-            least_variance=0.0 if can_be_exact else (_INEXACT_SHARE * height) ** 2,
+            least_variance=0.0 if can_be_exact else (INEXACT_SHARE * height) ** 2,
             rounding_variance=rounding_variance(height**2, heaviest * max(lowest**2, highest**2)),
             fits_photon_noise=is_uniform and not is_poisson,
         )
+
+    def under(self, model: ImageModel) -> Self:
+        """The same pixels under another model."""
+        return self if model is self.model else self.of(model, self.data)
 
     def masked(self, image: Array) -> Array:
         """An image with 0 at the missing pixels."""

@@ -7,7 +7,7 @@ import numpy as np
 from mfldkit._fields.images.frame_fit import FrameFit
 from mfldkit._fields.images.noise import median
 from mfldkit._fields.images.scene import Scene
-from mfldkit._fields.images.spot_tests import hot_pixels, spot_tests
+from mfldkit._fields.images.spot_tests import spot_tests
 from mfldkit._fields.images.weights import noisy_light
 from mfldkit._inference.outcome import OUT_OF_TIME, Review
 from mfldkit._inference.residuals.evidence import Evidence, Survey
@@ -28,8 +28,6 @@ _LEFTOVER_LEVELS = 2
 
 # Each of these is less than what the test itself asks for.
 _ODD_DEVIATIONS = 6.5
-_ODD_CONTRAST = 2.5
-_ODD_TIES = 3
 _ODD_CORRELATION = 0.08
 _ODD_SCORE = 4.0
 
@@ -91,7 +89,7 @@ def _survey(fit: FrameFit, n_rows: int) -> Survey:
         survey |= spot_tests(residual, *spots, blur.widths, is_gaussian=blur.spline is None)
     if residual.is_negligible:
         return survey
-    survey |= sample_tests(residual, hot_pixels(residual))
+    survey |= sample_tests(residual)
     survey |= noise_tests(residual, atoms_are_smooth=True)
     if is_poisson:
         survey["level"] = count_noise_test(counts, scene.model, weights, misfit.freedom)
@@ -104,24 +102,12 @@ def _survey(fit: FrameFit, n_rows: int) -> Survey:
 
 
 def _looks_ordinary(scene: Scene) -> bool:
-    """Whether the frame shows no defect of its own: no outlier, clipping or correlated residual."""
-    data = scene.pixels.data.ravel()
-    value, pulls, curvatures = scene.expansion
-    residual = data - scene.model.ravel()
-    limit = _ODD_DEVIATIONS**2 * scene.misfit.variance
-    large = np.flatnonzero(residual * residual > limit / curvatures.max())
-    large = large[curvatures.take(large) > 0]
-    if (pulls.take(large) * residual[large] > limit).any() or np.count_nonzero(
-        data == data.max()
-    ) >= _ODD_TIES:
+    """Whether the frame shows no defect of its own: no outlier or correlated residual."""
+    value, pulls, _ = scene.expansion
+    residual = scene.pixels.data.ravel() - scene.model.ravel()
+    if (pulls.ravel() * residual).max() > _ODD_DEVIATIONS**2 * scene.misfit.variance:
         return False
-    # A spot on a hot pixel passes its misfit off as photon noise. But on some axis that pixel stands alone.
-    for stride in np.cumprod((1, *scene.optics.sides[:0:-1])) if len(large) else ():
-        places = (large + np.array([[0], [-stride], [stride]])).clip(0, len(data) - 1)
-        heights = abs(residual[places] + scene.light.take(places))
-        if (heights[0] > _ODD_CONTRAST * heights[1:].max(axis=0)).any():
-            return False
-    if scene.frame.n_present < len(data):
+    if scene.frame.n_present < len(residual):
         residual *= scene.pixels.weights.ravel() > 0
     least = max(_ODD_CORRELATION, _ODD_SCORE / math.sqrt(scene.frame.n_present))
     return bool(pulls.ravel()[1:] @ residual[:-1] < least * 2 * value)

@@ -18,8 +18,7 @@ from scipy.spatial import KDTree
 
 from mfldkit._inference.residuals.evidence import Evidence, Survey
 from mfldkit._inference.residuals.noise_tests import carpet_test
-from mfldkit._inference.residuals.residual import Residual, is_isolated
-from mfldkit._inference.residuals.sample_tests import is_beyond_noise
+from mfldkit._inference.residuals.residual import Residual
 from mfldkit._support.checks import Array
 
 # Distances are in widths of the blur. Spots this close form a cluster.
@@ -49,22 +48,16 @@ _FEWEST_ALIGNED = 3
 _ALIGNED_SHARE = 0.7
 _ALIGNED_SPREAD = 0.95
 
-# The side of a window in which even crowded spots leave a dark gap. Along a line, gaps are rarer.
+# See `gap_sides`. Along a line, gaps are rarer.
 _GAP_WINDOW = 8
 _LINE_GAP_WINDOW = 20
-
-# A lone bright pixel is a narrow spot if the atoms leave less than this share of it.
-_UNEXPLAINED_SHARE = 0.25
-_STREAK_NEIGHBOURS = 2  # a spot lights more of its neighbours than a cosmic ray does
-_STREAK_MARGIN = 4  # times further out than a lone pixel, because a faint spot is ragged
 
 
 def spot_tests(
     residual: Residual, positions: Array, amplitudes: Array, blur: Array, *, is_gaussian: bool
 ) -> Survey:
     """The evidence from k > 0 spots, whose real `amplitudes` are (k, parts). Only a Gaussian has a width."""
-    gap_window = _LINE_GAP_WINDOW if len(blur) == 1 else _GAP_WINDOW
-    survey = {"carpet": carpet_test(residual, gap_window * blur)}
+    survey = {"carpet": carpet_test(residual, gap_sides(blur))}
     if not is_gaussian:
         return survey
     places = positions / blur
@@ -76,6 +69,11 @@ def spot_tests(
         "pairs": Evidence(count=_paired_spots(places, sides)),
         "aligned": Evidence(count=_aligned_clusters([places[members] for members in clusters])),
     }
+
+
+def gap_sides(blur: Array) -> Array:
+    """The sides, in pixels, of a window in which even crowded spots leave a dark gap."""
+    return (_LINE_GAP_WINDOW if len(blur) == 1 else _GAP_WINDOW) * blur
 
 
 def _sampled_clusters(places: Array, amplitudes: Array, sides: Array) -> list[Array]:
@@ -155,22 +153,3 @@ def _paired_spots(places: Array, sides: Array) -> int:
     neighbourhood_share = np.minimum(2 * _PAIR_RADIUS / sides, 1).prod()
     by_chance = 1 - math.exp(-len(places) * neighbourhood_share)
     return int(is_paired.sum()) if is_paired.mean() > by_chance + _PAIRED_EXCESS else 0
-
-
-def hot_pixels(residual: Residual) -> Array:
-    """Pixels that stand alone in the data, or in a short streak.
-
-    An atom on them would pass its misfit off as photon noise.
-    """
-    heights = residual.values + residual.signal
-    is_unexplained = np.abs(residual.values) > _UNEXPLAINED_SHARE * np.abs(heights)
-    is_suspect = is_unexplained & is_beyond_noise(residual, residual.faint_precisions)
-    if not is_suspect.any():
-        return np.asarray(is_suspect)
-    level = np.nanmedian(residual.data.reshape(-1, heights.shape[-1]), axis=0)
-    above = np.nan_to_num(residual.data - level)
-    is_alone = is_isolated(above)
-    if heights.ndim > 2:  # along a line, any spot is a streak
-        is_far_out = is_beyond_noise(residual, residual.faint_precisions / _STREAK_MARGIN)
-        is_alone |= is_far_out & is_isolated(above, _STREAK_NEIGHBOURS)
-    return np.asarray(is_suspect & is_alone)

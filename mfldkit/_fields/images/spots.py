@@ -14,13 +14,14 @@ from mfldkit._fields.images.causes import image_findings
 from mfldkit._fields.images.compiled import compiling_put_off
 from mfldkit._fields.images.fits import SpotFit, StackFit
 from mfldkit._fields.images.frame_fit import FrameFit
-from mfldkit._fields.images.frames import Proof, fit_frame, spot_columns
+from mfldkit._fields.images.frames import Proof, spot_columns
+from mfldkit._fields.images.mending import mended_fit
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.movies import Movie, is_dask_array
-from mfldkit._fields.images.review import reviewed
 from mfldkit._fields.images.stacks import fit_stack
+from mfldkit._fields.images.volumes import require_volume
 from mfldkit._inference.arguments import checked_rule, checked_samples, real_samples
-from mfldkit._inference.outcome import Review, warn_caller
+from mfldkit._inference.outcome import warn_caller
 from mfldkit._support.checks import Array, flag, generator, positive_number, real_array, whole_number
 from mfldkit._support.deadline import checked_max_time, time_limit
 from mfldkit._support.progress import progress_bar
@@ -39,7 +40,7 @@ def deconvolve(
     n_atoms: int | None = None,
     penalty: float | None = None,
     false_alarm: float = 1e-3,
-    background: Any = "constant",
+    background: Any = "auto",
     background_scale: float | None = None,
     nonnegative: bool | None = None,
     sample_weight: Any = None,
@@ -59,7 +60,8 @@ def deconvolve(
     for a stack a `StackFit`.
 
     Args:
-        image: 1 to 3 axes. NaN and masked pixels are left out.
+        image: 1 to 3 axes. NaN and masked pixels are left out, and so are hot, dead and clipped ones, and
+            regions that were filled with a constant.
         sigma: The blur's width in pixels, one or one for each axis. Without it or `psf`, one is fitted for
             each axis, and a stack's frames share them.
         psf: A measured blur, centred on the middle of its array, on a background of 0.
@@ -70,7 +72,8 @@ def deconvolve(
         n_atoms: Find this many spots, and not all that stand out of the noise.
         penalty: The strength of the penalty, in place of one chosen from the noise.
         false_alarm: The probability that pure noise gives some spot in a frame. It sets the threshold.
-        background: "constant", "linear", "smooth", None, or images along a last axis, (*shape, m).
+        background: "constant", "linear", "smooth", None, or images along a last axis, (*shape, m). With
+            "auto", each frame gets the one of the first three that it calls for.
         background_scale: For "smooth", the distance in pixels between the knots of its spline. By default it
             is 12 widths of the blur, or 20 along a single axis, or less if the image calls for that.
         nonnegative: Whether spots are bright; by default true for a real image of one channel.
@@ -95,6 +98,8 @@ def deconvolve(
     Blasso([0.0], operator="gaussian", sigma=1, loss=loss, gain=gain, offset=offset)  # checks the last three
     progress = flag("progress", progress)
     n_jobs = _checked_jobs(n_jobs)
+    is_auto = isinstance(background, str) and background == "auto"
+    may_be_movie = stack is None and psf is None and np.size(sigma) == 1
     if stack is None:
         image_axes = 3 if channels else 2
         stack = isinstance(image, Iterator) or (is_dask_array(image) and image.ndim > image_axes)
@@ -103,12 +108,15 @@ def deconvolve(
         movie = Movie(image) if stack else None
         data = checked_samples("image", image) if movie is None else np.zeros_like(movie.example)
         data, blur = _in_agreement(data, given_blur, has_channels=bool(channels))
+        if may_be_movie and movie is None and len(blur.widths) == 3:
+            require_volume(data, None if given_blur is None else blur.widths[0])
         model = ImageModel(
             shape=data.shape,
             is_complex=np.iscomplexobj(data),
             blur=blur,
             rule=rule,
-            background=own_background(background),
+            background="constant" if is_auto else own_background(background),
+            is_background_auto=is_auto,
             background_scale=_checked_scale(background_scale, background),
             loss=loss,
             gain=float(gain),
@@ -122,22 +130,25 @@ def deconvolve(
         model.weights(data)  # checks them
         bar = progress_bar(progress and movie is None, unit="rounds")
         with bar, blas_threads(0), np.errstate(all="ignore"):
-            images = data if movie is None else movie
-            model, shortfalls, fit = calibrated(model, images, bar.update, fits_widths=given_blur is None)
+            shortfalls: list[str] = []
+            known = None
+            if given_blur is None:
+                model, shortfalls, known = calibrated(model, data if movie is None else movie, bar.update)
             if movie is None:
-                fit = fit_frame(model, data, bar.update) if fit is None else fit
-                fields, review = _image_fields(model, fit)
+                mended = mended_fit(model, data, bar.update, known)
+                fields = _image_fields(model, mended.fit)
+                review = mended.review()
         if movie is not None:
             model.basis  # noqa: B018 (a background that suits no frame is refused before any is fitted)
             fields, review = fit_stack(movie, model, n_jobs=n_jobs, progress=progress)
-    findings = model.blur.findings() or image_findings(review.survey, rule)
+    findings = image_findings(review.survey, rule, model.blur)
     warn_caller([*shortfalls, *review.shortfalls], findings)
     kind = SpotFit if movie is None else StackFit
     fields |= {"sigma": model.blur.sigma, "sigma_errors": model.blur.sigma_errors}
     return kind(**fields, findings=findings, _n_axes=len(model.sides))
 
 
-def _image_fields(model: ImageModel, fit: FrameFit) -> tuple[dict[str, Any], Review]:
+def _image_fields(model: ImageModel, fit: FrameFit) -> dict[str, Any]:
     scene = fit.scene
     data = scene.frame.data
     columns = spot_columns(model, fit)
@@ -147,9 +158,9 @@ def _image_fields(model: ImageModel, fit: FrameFit) -> tuple[dict[str, Any], Rev
         "model": model.joined(model.gain * scene.model.T + model.offset).reshape(data.shape),
         "background": model.joined(background) if len(background) else None,
         "noise": math.sqrt(fit.misfit.variance),
-        "_deferred": Proof(model, data, columns["positions"], columns["amplitudes"]),
+        "_deferred": Proof.of(model, fit),
     }
-    return fields | columns, reviewed(fit)
+    return fields | columns
 
 
 def _checked_blur(sigma: Any, psf: Any, oversampling: Any, depths: Any) -> Blur | None:
@@ -176,7 +187,8 @@ def _in_agreement(data: Array, blur: Blur | None, *, has_channels: bool) -> tupl
         data = data[:, 0]
     dim = data.ndim - 1 if has_channels else data.ndim
     if not 1 <= dim <= 3:
-        raise ValueError(f"image must have 1 to 3 axes beside any channels, got shape {data.shape}")
+        hint = "; for frames, pass stack=True" if dim > 3 else ""
+        raise ValueError(f"image must have 1 to 3 axes beside any channels, got shape {data.shape}{hint}")
     if blur is not None and blur.spline is not None:
         if n_widths != dim:
             raise ValueError(

@@ -19,6 +19,7 @@ from mfldkit._fields.images.frame_jobs import (
     fit_on_chunks,
 )
 from mfldkit._fields.images.frames import Proof, empty_columns
+from mfldkit._fields.images.mending import mended_fit
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.movies import INTERRUPTED, Frame, Movie, is_dask_array
 from mfldkit._inference.outcome import Review
@@ -91,7 +92,9 @@ def _joined(outcomes: list[Outcome], movie: Movie, model: ImageModel, copies: Fr
     counts = [len(summary.columns["positions"]) for summary in summaries]
     frames = np.repeat(np.arange(len(summaries)), counts)
     is_fitted = np.array([not isinstance(outcome, str) for outcome in outcomes])
-    proofs = _StackProofs(copies, model, is_fitted, frames, columns["positions"], columns["amplitudes"])
+    has_spline = any("mended smooth" in summary.review.survey for summary in summaries)
+    is_quick = is_fitted.sum() * model.n_pixels <= _QUICK_GAP_PIXELS and not has_spline
+    proofs = _StackProofs(copies, model, is_fitted, is_quick)
     return {
         **columns,
         "frames": frames,
@@ -108,28 +111,23 @@ class _StackProofs:
     copies: FrameCopies
     model: ImageModel
     is_fitted: Array
-    frames: Array
-    positions: Array
-    amplitudes: Array
+    is_quick: bool
 
     def __call__(self) -> dict[str, Array]:
         gaps = np.full(len(self.is_fitted), np.nan)
         for index in np.flatnonzero(self.is_fitted).tolist():
             frame = self.copies.get(index)
             if frame is not None:
-                rows = slice(*np.searchsorted(self.frames, [index, index + 1]))
-                proof = Proof(
-                    self.model, frame.reshape(self.model.shape), self.positions[rows], self.amplitudes[rows]
-                )
-                gaps[index] = proof()["result"].gap
+                with np.errstate(all="ignore"):  # the table does not keep a frame's mask and background
+                    fit = mended_fit(self.model, frame.reshape(self.model.shape)).fit
+                gaps[index] = Proof.of(self.model, fit)()["result"].gap
         return {"gaps": gaps}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copies stay behind, so the gaps are found now if that is quick, and else never."""
-        is_quick = self.is_fitted.sum() * self.model.n_pixels <= _QUICK_GAP_PIXELS
         return functools.partial, (
             dict,
-            self() if is_quick else {"gaps": np.full(len(self.is_fitted), np.nan)},
+            self() if self.is_quick else {"gaps": np.full(len(self.is_fitted), np.nan)},
         )
 
 

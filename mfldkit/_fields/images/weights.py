@@ -19,7 +19,7 @@ def reweighted(scene: Scene, *, with_misfit: bool = False) -> Scene:
     if not frame.fits_photon_noise or is_out_of_time():
         return scene
     given = frame.pixels.weights
-    if len(scene.spots) and not scene.misfit.is_exact:
+    if (len(scene.spots) or frame.model.is_uneven) and not scene.misfit.is_exact:
         light = frame.masked(noisy_light(scene))
         growth = _photon_growth(scene, light, with_misfit=with_misfit)
         if growth.rate:
@@ -28,9 +28,9 @@ def reweighted(scene: Scene, *, with_misfit: bool = False) -> Scene:
 
 
 def noisy_light(scene: Scene) -> Array:
-    """The light whose photons may add noise: the spots', and a smooth background's above its least."""
+    """The light whose photons may add noise: the spots', and an uneven background's above its least."""
     light = abs(scene.light) if scene.stencil.is_signed or scene.stencil.table.size else scene.light
-    if not scene.frame.model.is_smooth:
+    if not scene.frame.model.is_uneven:
         return light
     floor = scene.model - scene.light
     darkest = floor.min(axis=1, keepdims=True, where=scene.pixels.weights > 0, initial=np.inf)

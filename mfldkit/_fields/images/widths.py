@@ -16,7 +16,6 @@ import numpy as np
 from scipy.optimize import nnls
 
 from mfldkit._fields.images.joint import LEAST_DAMPING, JointVector
-from mfldkit._fields.images.noise import SAMPLE_SIZE
 from mfldkit._fields.images.scene import Scene
 from mfldkit._fields.images.stamps import VALUE, paint
 from mfldkit._support.checks import Array
@@ -29,8 +28,6 @@ WIDEST_SHARE = 0.25
 _GUESS_PIXELS = 2**15
 _LAG_GROWTH = 1.3
 _GUESS_GROWTH = 1.1
-# A hot pixel is this many times further above the median than all its neighbours are, which no spot is.
-_HOT_RATIO = 25
 
 
 class WidthProfile(NamedTuple):
@@ -84,24 +81,6 @@ def _width_slopes(scene: Scene) -> Array:
     return slopes
 
 
-def without_hot_pixels(frame: Array) -> Array:
-    """The frame itself if it has none. The narrowest blur would fit them best."""
-    sample = frame.ravel()[:: (1 + frame.size // SAMPLE_SIZE) | 1]
-    excess = np.fmax(abs(frame - np.nanmedian(sample)), 0)
-    suspects = np.transpose(
-        np.unravel_index(np.flatnonzero(excess > _HOT_RATIO * excess.mean()), frame.shape)
-    )
-    around = np.indices((3,) * frame.ndim).reshape(frame.ndim, -1).T - 1
-    places = (suspects[:, None] + around).clip(0, np.subtract(frame.shape, 1))
-    is_neighbour = (places != suspects[:, None]).any(axis=2)
-    highest = (excess[tuple(places.T)].T * is_neighbour).max(axis=1)
-    hot = suspects[excess[tuple(suspects.T)] > _HOT_RATIO * highest]
-    if len(hot):
-        frame = frame.copy()
-        frame[tuple(hot.T)] = np.nan
-    return frame
-
-
 def first_width(frames: list[Array], axis: int) -> float:
     """The guess along one axis of at least five pixels."""
     side = frames[0].shape[axis]
@@ -111,9 +90,8 @@ def first_width(frames: list[Array], axis: int) -> float:
     lines = np.concatenate([frame.swapaxes(0, axis).reshape(side, -1).T for frame in frames], dtype=float)
     # The brightest lines show the spots best.
     lines = lines[np.argsort(-np.fmax.reduce(lines, axis=1))[: math.ceil(_GUESS_PIXELS / side)]]
-    means = np.array(
-        [np.nanmean((lines[:, 2 * n :] - 2 * lines[:, n:-n] + lines[:, : -2 * n]) ** 2) for n in lags]
-    )
+    squares = ((lines[:, 2 * n :] - 2 * lines[:, n:-n] + lines[:, : -2 * n]) ** 2 for n in lags)
+    means = np.array([np.nansum(each) / max(np.count_nonzero(each >= 0), 1) for each in squares])
     lags, means = lags[means > 0], means[means > 0]
 
     def misfit(width: float) -> float:

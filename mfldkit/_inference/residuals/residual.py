@@ -27,8 +27,8 @@ _LEAST_RATE_GAIN = 2.0
 _NORMAL_MEDIAN = 0.6745
 # An isolated residual of this many robust deviations may be an outlier, so it does not count as noise.
 _SUSPECT_DEVIATIONS = 5
-# A value is isolated if it is this many times larger than all of its neighbours.
-_ISOLATION = 3
+ISOLATION = 3
+"""A value is isolated if it is this many times larger than all of its neighbours."""
 # A residual under this share of the signal is the fit's own inaccuracy, and need not look like noise.
 _NEGLIGIBLE_SHARE = 1e-5
 
@@ -93,8 +93,8 @@ def scaled_residual(
     weighted = values * np.sqrt(weights)
     faint_variance, rate = _variance_function(weighted, light, is_present, n_unknowns)
 
-    steps = np.diff(np.unique(data[is_present]))
-    quantum = float(steps.min()) if len(steps) else 0.0
+    levels = np.unique(data[is_present])
+    quantum = least_step(levels)
     inaccuracy = _NEGLIGIBLE_SHARE * np.abs(signal).max()
     # Rounding to whole quanta leaves errors of up to half a quantum, which may well be correlated.
     floor = weights * max(quantum / 2, inaccuracy) ** 2 + rounding_variance
@@ -110,7 +110,7 @@ def scaled_residual(
         faint_precisions=precisions(faint_variance),
         faint_noise=math.sqrt(faint_variance),
         quantum=quantum,
-        has_ties=len(steps) + 1 < np.count_nonzero(is_present),
+        has_ties=len(levels) < np.count_nonzero(is_present),
         is_negligible=is_exact or bool(np.abs(values).max() <= inaccuracy),
         n_unknowns=n_unknowns,
         n_channels=n_channels,
@@ -123,17 +123,19 @@ def robust_deviation(sizes: Array) -> float:
     return float(np.partition(sizes, middle)[middle]) / _NORMAL_MEDIAN
 
 
-def is_isolated(values: Array, companions: int = 0) -> Array:
-    """Whether each entry of (*sample_shape, parts) is far larger in size than its neighbours in that part.
+def least_step(data: Array) -> float:
+    """The least difference between two of the values that are not NaN, or 0 if all are equal."""
+    steps = np.diff(np.unique(data[~np.isnan(data)]))
+    return float(steps.min()) if len(steps) else 0.0
 
-    That many `companions` among them may be as large.
-    """
+
+def is_isolated(values: Array) -> Array:
+    """Whether each entry of (*sample_shape, parts) is far larger in size than its neighbours in that part."""
     dim = values.ndim - 1
     around = np.ones((3,) * dim + (1,), bool)
     around[(1,) * dim] = False
     sizes = np.abs(values)
-    neighbours = ndimage.rank_filter(sizes, -1 - companions, footprint=around, mode="constant")
-    return np.asarray(sizes > _ISOLATION * neighbours)
+    return np.asarray(sizes > ISOLATION * ndimage.maximum_filter(sizes, footprint=around, mode="constant"))
 
 
 def _variance_function(

@@ -17,14 +17,14 @@ from mfldkit._support.checks import Array
 
 # The chance that noise makes one sample an outlier. It is small enough for the pixels of a long movie.
 _OUTLIER_PROBABILITY = 1e-12
-# Small counts have a longer tail than Gaussian noise, so an outlier must be larger by this many quanta.
-_TAIL_QUANTA = 8
+TAIL_QUANTA = 8
+"""Small counts have a longer tail than Gaussian noise, so an outlier must be larger by this many quanta."""
 
 # This many distinct values below the highest show how often a value is expected to repeat.
 _VALUES_BELOW = 8
 # A wave lingers at its crest, so its highest value may be this many times more common than those.
 _PILE_UP = 3
-_FEWEST_TIES = 3
+FEWEST_TIES = 3
 _TIE_DIGITS = 11
 # The chance of so many ties that counts as clipping. Less proof is needed at a converter's full scale.
 _TIE_PROBABILITY = 1e-7
@@ -39,25 +39,24 @@ _SHORTEST_RUN = 4
 _REGION_PROBABILITY = 1e-20
 # Dark counts have such runs too, but those end in steps of one count. Tails of spots end in tiny steps.
 _EDGE_QUANTA = 2.5
-_EDGE_DEVIATIONS = 0.3
+EDGE_SHARE = 0.3
 
 
-def sample_tests(residual: Residual, known_outliers: Array | bool = False) -> Survey:
+def sample_tests(residual: Residual) -> Survey:
     """The numbers of clipped, constant and outlying samples."""
-    is_extreme = is_beyond_noise(residual, residual.precisions)
-    is_outlier = is_extreme | known_outliers
-    if is_extreme.any():
-        is_outlier = is_extreme & is_isolated(residual.values) | known_outliers
+    sizes = (np.abs(residual.values) - TAIL_QUANTA * residual.quantum) * residual.precisions
+    is_extreme = sizes > outlier_deviations(residual.freedom)
+    is_outlier = is_extreme & is_isolated(residual.values) if is_extreme.any() else is_extreme
     survey = {"extremes": Evidence(count=int(is_extreme.sum()))}
     if not residual.has_ties:  # so nothing is clipped or constant
         return survey | {"outliers": Evidence(count=int(is_outlier.sum()))}
 
     data = np.where(is_outlier, np.nan, residual.data)
-    is_clipped = _is_at_ceiling(data, residual.quantum)
+    is_clipped = is_at_ceiling(data, residual.quantum)
     is_constant = _is_in_constant_region(np.where(is_clipped, np.nan, data), residual)
     is_continuous = residual.quantum < _CONTINUOUS_SHARE * residual.faint_noise
     if is_continuous or np.nanmin(data) < 0:
-        is_at_floor = _is_at_ceiling(-data, residual.quantum)
+        is_at_floor = is_at_ceiling(-data, residual.quantum)
         # A wave that is clipped at both ends has runs at its lower end too.
         if is_clipped.any() or not is_constant.any():
             is_clipped |= is_at_floor
@@ -71,13 +70,12 @@ def sample_tests(residual: Residual, known_outliers: Array | bool = False) -> Su
     }
 
 
-def is_beyond_noise(residual: Residual, precisions: Array) -> Array:
-    """Whether each sample is further out than noise of those `precisions` ever is."""
-    deviations = -stdtrit(residual.freedom, _OUTLIER_PROBABILITY)
-    return np.asarray((np.abs(residual.values) - _TAIL_QUANTA * residual.quantum) * precisions > deviations)
+def outlier_deviations(freedom: int) -> float:
+    """More deviations than Gaussian noise ever reaches, if they are estimated with that `freedom`."""
+    return -float(stdtrit(freedom, _OUTLIER_PROBABILITY))
 
 
-def _is_at_ceiling(data: Array, quantum: float) -> Array:
+def is_at_ceiling(data: Array, quantum: float) -> Array:
     """The samples at the highest value, if far more of them share it than share the values just below."""
     # Exact periodic data repeat every value, but only up to rounding.
     rounded = np.round(data / (np.nanmax(data) - np.nanmin(data)), _TIE_DIGITS)
@@ -88,7 +86,7 @@ def _is_at_ceiling(data: Array, quantum: float) -> Array:
         return nowhere
     ties = counts[-1]
     below = counts[-1 - _VALUES_BELOW : -1]
-    if ties < _FEWEST_TIES or ties < _PILE_UP * np.median(below):
+    if ties < FEWEST_TIES or ties < _PILE_UP * np.median(below):
         return nowhere
     possible_values = (levels[-1] - levels[-1 - _VALUES_BELOW]) / quantum
     # One sample has the highest value in any case. This is the chance of at least ties − 1 more.
@@ -98,7 +96,15 @@ def _is_at_ceiling(data: Array, quantum: float) -> Array:
 
 
 def _is_in_constant_region(data: Array, residual: Residual) -> Array:
-    """The samples in runs of one value along any axis, if those runs end abruptly."""
+    """The samples of `constant_regions`, if those end abruptly."""
+    is_constant, edge_steps = constant_regions(data)
+    deviation = math.sqrt(np.mean(residual.values[residual.is_present] ** 2))
+    least_step = max(_EDGE_QUANTA * residual.quantum, EDGE_SHARE * deviation)
+    return is_constant & bool(len(edge_steps) and np.median(edge_steps) > least_step)
+
+
+def constant_regions(data: Array) -> tuple[Array, Array]:
+    """The samples in improbable runs of one value along any axis, and the steps in which those runs end."""
     is_constant = np.zeros(data.shape, bool)
     for axis in range(data.ndim - 1):
         steps = np.abs(np.diff(data, axis=axis, append=np.nan))
@@ -113,13 +119,7 @@ def _is_in_constant_region(data: Array, residual: Residual) -> Array:
     for axis in range(data.ndim - 1):
         steps = np.abs(np.diff(data, axis=axis))
         edges.append(steps[np.diff(is_constant, axis=axis) & (steps > 0)])
-
-    edge_steps = np.concatenate(edges)
-    if not len(edge_steps):
-        return np.zeros(data.shape, bool)
-    deviation = math.sqrt(np.mean(residual.values[residual.is_present] ** 2))
-    least_step = max(_EDGE_QUANTA * residual.quantum, _EDGE_DEVIATIONS * deviation)
-    return is_constant & bool(np.median(edge_steps) > least_step)
+    return is_constant, np.concatenate(edges)
 
 
 def _improbable_regions(data: Array, is_constant: Array) -> Array:

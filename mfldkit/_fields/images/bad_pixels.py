@@ -1,0 +1,192 @@
+"""Pixels that measure nothing: clipped ones, regions that were filled with a constant, and hot or dead ones.
+
+Most show in the data themselves, and go before a fit can bend its spots to them. A quick look clears nearly
+every sound frame. The fit then shows the outliers that lie on a spot or on uneven light.
+
+A pixel is *lone* if it stands further from the background than any blurred source could beside such
+neighbours. Under a Gaussian of width σ, let ρ = exp(−1 / 2σ²). Wherever a source lies, its brightest pixel
+has a neighbour with the share ρ of its light, and four with the share ρ². So a streak or a cluster of up to
+four pixels is lone too.
+"""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from mfldkit._fields.images.noise import SAMPLE_SIZE, median
+from mfldkit._fields.images.posing import PosedFrame
+from mfldkit._fields.images.scene import Scene
+from mfldkit._fields.images.weights import noisy_light
+from mfldkit._inference.residuals import sample_tests
+from mfldkit._inference.residuals.residual import ISOLATION, LEAST_FREEDOM, least_step
+from mfldkit._support.checks import Array
+
+_COMPANIONS = 3
+# Single photons are lone too, but they are common. So the size that this share of the pixels reach is noise.
+_COMMON_SHARE = 0.01
+# Spots with no noise around them are islands in a constant. More than this share of their pixels are coast.
+_COAST_SHARE = 0.25
+
+
+def without_bad_pixels(frame: PosedFrame, left_out: Counter[str]) -> PosedFrame:
+    """The frame less those that its data show. They are counted in `left_out`, by their kind."""
+    for kind, find in {"clipping": _clipped, "no data": _filled, "outliers": _lone}.items():
+        frame = _without(frame, find(frame), kind, left_out)
+    return frame
+
+
+def without_outliers(scene: Scene, left_out: Counter[str]) -> PosedFrame:
+    """The scene's frame less the lone pixels that its fit shows."""
+    frame = scene.frame
+    misfit = scene.misfit
+    if misfit.is_exact or misfit.freedom < LEAST_FREEDOM:
+        return frame
+    curvatures = scene.expansion[2]
+    residual = frame.masked(frame.pixels.data - scene.model)
+    variance = 2 * misfit.unit
+    deviations = sample_tests.outlier_deviations(misfit.freedom)
+    if not max(residual.max(), -residual.min()) ** 2 * curvatures.max() > deviations**2 * variance:
+        return frame
+    scales = np.sqrt(curvatures / curvatures.max())
+    deviation = math.sqrt(variance / curvatures.max())
+    is_lone = _stands_alone(frame, residual * scales, deviation, [1.0])
+    if frame.fits_photon_noise:  # a spot on a hot pixel passes its misfit off as that
+        spot_shares = np.nan_to_num(abs(scene.light) / noisy_light(scene)).clip(max=1)
+        floor_scales = np.nan_to_num(scales / np.sqrt(1 - spot_shares * (1 - scales**2)))
+        is_lone |= _stands_alone(frame, (residual + scene.light) * floor_scales, deviation, _shares(frame))
+    return _without(frame, is_lone, "outliers", left_out)
+
+
+def _without(frame: PosedFrame, is_bad: Array | None, kind: str, left_out: Counter[str]) -> PosedFrame:
+    """`is_bad` is (q, n). A complex pixel goes with either of its parts."""
+    if is_bad is None or not is_bad.any():
+        return frame
+    is_gone = frame.model.joined(is_bad.T.astype(float)).reshape(frame.data.shape) != 0
+    left_out[kind] += int(is_gone.sum())
+    return PosedFrame.of(frame.model, np.where(is_gone, np.nan, frame.data))
+
+
+def _samples(frame: PosedFrame) -> Array:
+    """The data as the tests of samples take them, (*sides, q)."""
+    model = frame.model
+    samples = np.where(frame.pixels.weights.T > 0, model.parts(frame.data, model.n_pixels), np.nan)
+    return samples.reshape(*model.sides, -1)
+
+
+def _clipped(frame: PosedFrame) -> Array | None:
+    """Where spots may be dark, so may their clipped pixels."""
+    values = frame.pixels.data
+    is_clipped = None
+    for sign, extreme in [(1, values.max()), (-1, values.min())][: 1 if frame.model.nonnegative else 2]:
+        # A value that half of the pixels share is the background.
+        if sample_tests.FEWEST_TIES <= np.count_nonzero(values == extreme) < frame.n_present / 2:
+            samples = sign * _samples(frame).reshape(-1, len(values)).T
+            is_at_end = sample_tests.is_at_ceiling(samples, least_step(samples))
+            is_clipped = is_at_end if is_clipped is None else is_clipped | is_at_end
+    return is_clipped
+
+
+def _filled(frame: PosedFrame) -> Array | None:
+    """Constant regions, if the rest of the frame is more than spots that rise from them."""
+    if not _has_long_run(frame):
+        return None
+    samples = _samples(frame)
+    is_constant, edge_steps = sample_tests.constant_regions(samples)
+    rest = samples[~is_constant & ~np.isnan(samples)]
+    if not 0 < len(edge_steps) < _COAST_SHARE * len(rest):
+        return None
+    typical_step = median(abs(rest - median(samples[is_constant])))
+    if not median(edge_steps) > sample_tests.EDGE_SHARE * typical_step:
+        return None
+    return is_constant.reshape(-1, samples.shape[-1]).T
+
+
+def _has_long_run(frame: PosedFrame) -> bool:
+    """Whether, along some axis, more pixels in a row are equal than is likely by chance."""
+    values = frame.pixels.data.ravel()
+    is_present = frame.pixels.weights.ravel() > 0 if frame.n_present < len(values) else None
+    for stride in np.cumprod((1, *frame.model.sides[:0:-1])).tolist():
+        is_tied = values[stride:] == values[:-stride]
+        if is_present is not None:
+            is_tied &= is_present[stride:] & is_present[:-stride]
+        share = np.count_nonzero(is_tied) / len(values)
+        # No value is more common than the root of the share of ties.
+        wanted = math.ceil(-2 * math.log(len(values), share)) if share else 0
+        length = 1
+        while length < wanted and length * stride < len(values):
+            step = min(length, wanted - length)
+            is_tied = is_tied[step * stride :] & is_tied[: -step * stride]
+            length += step
+        if is_tied.any():
+            return True
+    return False
+
+
+def _lone(frame: PosedFrame) -> Array | None:
+    """Before the fit, the median stands for the background."""
+    _, values, weights, _ = frame.pixels
+    if not frame.first_variance < math.inf or frame.n_present < LEAST_FREEDOM:
+        return None
+    stride = (1 + values.shape[1] // SAMPLE_SIZE) | 1
+    samples = (row[::stride][used[::stride] > 0] for row, used in zip(values, weights, strict=True))
+    heights = frame.masked(values - [[median(sample) if len(sample) else 0.0] for sample in samples])
+    lightest = 1.0 if frame.model.sample_weight is None else weights[weights > 0].min()
+    return _stands_alone(frame, heights, math.sqrt(frame.first_variance / lightest), _shares(frame))
+
+
+def _shares(frame: PosedFrame) -> list[float]:
+    """ρ and ρ². Along a line, any spot is a streak."""
+    share = math.exp(-0.5 / frame.model.blur.widths.min() ** 2)
+    return [share, share**2] if sum(side > 2 for side in frame.model.sides) > 1 else [share]
+
+
+def _stands_alone(frame: PosedFrame, heights: Array, deviation: float, shares: list[float]) -> Array:
+    """Whether each of the `heights`, (q, n), is lone and beyond noise of that `deviation`.
+
+    The `shares` are those that a source gives to its brightest neighbour, and perhaps to the fourth.
+    """
+    sizes = abs(heights).ravel()
+    limit = sample_tests.outlier_deviations(frame.n_present) * deviation
+    is_lone = np.zeros(heights.shape, bool)
+    suspects = np.flatnonzero(sizes > limit / shares[0])
+    if not len(suspects):
+        return is_lone
+    due, lacking = _missing_light(frame, sizes, suspects, shares)
+    if not ((due > limit) & (lacking > 0)).any():
+        return is_lone
+
+    # Small counts have a longer tail than Gaussian noise, and read noise may hide their steps.
+    singles = _missing_light(frame, sizes, np.flatnonzero(sizes > ISOLATION * deviation), shares)[1][0]
+    rank = max(round(_COMMON_SHARE * frame.n_present), LEAST_FREEDOM)
+    common = np.sort(singles)[-rank] if len(singles) >= rank else 0.0
+    tail = sample_tests.TAIL_QUANTA * max(least_step(frame.pixels.data[frame.pixels.weights > 0]), common)
+    is_lone.flat[suspects] = ((due > limit + tail) & (lacking > tail)).any(axis=0)
+    return is_lone
+
+
+def _missing_light(
+    frame: PosedFrame, sizes: Array, suspects: Array, shares: list[float]
+) -> tuple[Array, Array]:
+    """For each share and suspect, what is due to the neighbour, and how much of that it clearly lacks."""
+    sides = frame.model.sides
+    # Two neighbours alone may lie where uneven light crosses the background that was assumed.
+    reach = 1 if sum(side > 2 for side in sides) > 1 else 2
+    neighbours = (suspects - suspects % frame.model.n_pixels)[None]
+    is_centre = np.ones(1, bool)
+    for axis, side in enumerate(sides):
+        stride = math.prod(sides[axis + 1 :])
+        offsets = np.arange(-reach, reach + 1) if side > 2 else np.zeros(1, int)
+        places = abs(suspects // stride % side + offsets[:, None])
+        places = side - 1 - abs(side - 1 - places)  # the edges are mirrors
+        neighbours = (neighbours[:, None] + stride * places).reshape(
+            len(is_centre) * len(offsets), len(suspects)
+        )
+        is_centre = np.outer(is_centre, offsets == 0).ravel()
+    neighbours = neighbours[~is_centre]
+    around = sizes[neighbours]
+    if frame.n_present < len(sizes):
+        around[frame.pixels.weights.take(neighbours) == 0] = np.inf
+    around.sort(axis=0)
+    due = np.outer(shares, sizes[suspects])
+    return due, due - ISOLATION * around[[-1, -1 - _COMPANIONS][: len(shares)]]
