@@ -32,7 +32,7 @@ HOMES: dict[str, tuple[str, ...]] = {
     "mfldkit._fields.images.model": ("ImageModel",),
     "mfldkit._fields.images.stamps": ("Stamps",),
     "mfldkit._fields.penalised": ("Penalised",),
-    "mfldkit._fields.samples.recover": ("_Witness",),
+    "mfldkit._fields.samples.atoms": ("_Witness",),
     "mfldkit._fields.series.spectrum": ("LineSpectrum",),
     "mfldkit._fields.series.times": ("TimeScale",),
     "mfldkit._inference.arguments": ("SelectionRule",),

@@ -101,6 +101,17 @@ class Observations:
         coefficients = self.layout.unfold_coefficients(self._loss.given(solution.background.T))
         return coefficients.reshape(-1, *self.layout.channel_shape) if len(coefficients) else None
 
+    def free_pulls(self, solution: Solution) -> Array:
+        """A likelihood's pulls, (C, n), made smaller where the edge of its domain leaves less than 1 to gain.
+
+        Counts of 0 all pull alike, which says nothing about a model that is 0 there already.
+        """
+        assert isinstance(self._loss, LikelihoodWithBackground)
+        pulls = solution.expansion.pulls
+        lower, upper = (edge.T for edge in self._loss.edges)
+        gains = pulls * (np.where(pulls < 0, lower, upper) - solution.prediction)
+        return np.asarray(pulls * np.sqrt(np.fmin(gains, 1).clip(0)))
+
     def residual(
         self, fit: DenseFit, values: Array, order: Array | slice = slice(None), *, is_signed: bool
     ) -> Residual:

@@ -3,11 +3,16 @@
 An atom is kept if the likelihood ratio between the fits with it and without it reaches the *level*, which
 noise alone seldom reaches anywhere (thresholds.py). So the best fit is the one of least χ² + level · k.
 
+A model may also pay a *charge*, in χ², for a more flexible background, noise or shape.
+
 1. Stepwise selection finds it in nearly all cases. Each round refits, estimates the noise again, tries the
    doubtful atoms out, and adds those that a scan of the residual calls for.
-2. Such steps can end in a trap. So the model's rivals are tried as other starts, and if there is evidence of
-   a trap, so is the solution of the convex problem, which has none. The better fit wins.
-3. The winner's unstable pairs are merged, and it is refitted exactly.
+2. Such steps can end in a trap. So they are taken again from each *rival*, a start that the model proposes,
+   such as an alias or another background. If there is evidence of a trap, they are also taken from the
+   solution of the convex problem, which has none. The better fit wins.
+3. The winner's unstable pairs are merged, it is brought to the user's count, and it is refitted exactly.
+
+If the user sets the penalty, the convex problem's atoms take the place of steps 1 and 2, and are only pruned.
 
 Past the deadline, every step ends with what it has.
 
@@ -71,14 +76,20 @@ class Selection(Generic[F]):
         """The atoms that the rule calls for, exactly refitted. `start` need have none."""
         if self.has_penalty:
             return self.finished(self._pruned(self._from_convex_problem(start).reweighted().refitted()))
-        fit = self._after_rivals(self.stepwise(start))
+        first = self.stepwise(start)
+        fit = self._after_rivals(first)
         doubt = None if is_out_of_time() else fit.doubt()
         if doubt is not None:
             _log.debug("the convex problem is asked, because %s", doubt)
             second_opinion = self._after_rivals(self.stepwise(self._from_convex_problem(fit)))
             if self._is_better(second_opinion, fit):
                 fit = second_opinion
-        return self.finished(fit)
+        finished = self.finished(fit)
+        if fit is first or self.count is None or len(fit) >= self.count:
+            return finished
+        # A rival that won by doing without atoms has no such merit if the user wants them.
+        other = self.finished(first)
+        return other if self._is_better(other, finished) else finished
 
     def stepwise(self, fit: F) -> F:
         """Drop and add atoms until a round leaves as many, and they fit no better."""
@@ -93,7 +104,8 @@ class Selection(Generic[F]):
             fit = self._grown(kept, self.level, most)
             if len(fit) == len(refit) and self.advantage(fit, refit) < _LEAST_ADVANTAGE:
                 return fit if kept is refit else self._pruned(kept)  # what came back is at the threshold
-            idle_rounds += len(refit) <= len(fit) <= largest
+            only_regained_atoms = len(refit) <= len(fit) <= largest
+            idle_rounds += only_regained_atoms
             largest = max(largest, len(fit))
         return fit
 
@@ -116,7 +128,12 @@ class Selection(Generic[F]):
         return fit
 
     def _from_convex_problem(self, fit: F) -> F:
-        return fit.restarted(*self.convex_solution(fit))
+        """Under a weak penalty its smallest atoms are left out, so that half the data can test the rest."""
+        positions, amplitudes = self.convex_solution(fit)
+        most = (len(fit) + fit.misfit.freedom // fit.misfit.atom_unknowns + 1) // 2
+        sizes = np.sum(np.abs(amplitudes) ** 2, axis=tuple(range(1, amplitudes.ndim)))
+        largest = np.sort(np.argsort(-sizes)[:most])
+        return fit.restarted(positions[largest], amplitudes[largest])
 
     def _grown(self, fit: F, level: float, most: int) -> F:
         """The fit with the new atoms that reach `level`, up to `most` in all."""
@@ -167,9 +184,14 @@ class Selection(Generic[F]):
         return fit
 
     def _filled_to(self, fit: F, count: int) -> F:
-        """Add the best atoms, however weak, unless fewer than `count` fit exactly."""
+        """Add the best atoms, however weak, unless fewer than `count` fit exactly.
+
+        One that a refit would pair off with a neighbour, or drop, stays on its peak.
+        """
         while len(more := self._grown(fit, 0.0, count)) > len(fit):
-            fit = more
+            refit = more.refitted(exactly=True)
+            is_sound = len(refit) == len(more) and not refit.tests().is_unstable.any()
+            fit = refit if is_sound else more
         return fit
 
 

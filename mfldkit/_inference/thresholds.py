@@ -9,13 +9,10 @@ astropy's `timeseries/periodograms/lombscargle/_statistics.py`.
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from scipy.special import chdtrc, chdtri
 
-from mfldkit._interfaces.manifold import Manifold
-from mfldkit._linalg.matrices import Matrix, correlations
 from mfldkit._support.checks import Array
 
 # By default, the share of data sets of pure noise in which some atom is found.
@@ -24,14 +21,6 @@ FALSE_ALARM = 1e-3
 # from a typical level, four standard deviations, settle both.
 _FIRST_LEVEL = 16.0
 _ROUNDS = 4
-
-# Random atoms that measure a manifold's extent: as many as fit in a table of this many numbers, but enough
-# for some to overlap, and few enough that their Gram matrix is cheap.
-_TABLE_SIZE = 3e6
-_FEWEST_PROBES = 50
-_MOST_PROBES = 400
-# An atom that overlaps no other counts as overlapping this much, which keeps the extent finite.
-_LEAST_OVERLAP = 0.1
 
 
 def false_alarm_level(probability: float, extents: Array, n_channels: int, *, one_sided: bool) -> float:
@@ -60,18 +49,3 @@ def false_alarm_probabilities(statistics: Array, extents: Array, n_channels: int
 
 def _trials(extents: Array, levels: Array) -> Array:
     return np.asarray(np.prod(1 + extents * np.sqrt(levels[..., None] / (2 * math.pi)), axis=-1))
-
-
-def sampled_extents(manifold: Manifold, gram: Callable[[Array], Matrix], n_samples: int) -> Array:
-    """Equal extents, (dim,), estimated from how much random atoms overlap. `gram` gives their products.
-
-    If atoms δ apart have correlation exp(−δ²/2), then the mean fourth power of the correlation between
-    random atoms is (π/2)^(dim/2) / volume.
-    """
-    count = int(np.clip(_TABLE_SIZE // n_samples, _FEWEST_PROBES, _MOST_PROBES))
-    points = manifold.sample(np.random.default_rng(0), count)
-    similarity, _ = correlations(gram(points))
-    overlaps = (similarity**4).sum(axis=1) - 1  # each atom's with the others
-    cells = np.mean((count - 1) / np.maximum(overlaps, _LEAST_OVERLAP))
-    cells_per_axis = cells ** (1 / max(manifold.dim, 1))
-    return np.full(manifold.dim, math.sqrt(math.pi / 2) * cells_per_axis)

@@ -57,7 +57,7 @@ def certificate(result: Plottable, problem: Problem | None = None, *, ax: Axes |
 
 def _coordinate_names(result: Plottable, size: int) -> list[str]:
     if isinstance(result, LineSpectrum):
-        return ["frequency"]
+        return ["frequency", "rate"][:size]
     if size == 1:
         return ["position"]
     return [f"coordinate {index}" for index in range(size)]

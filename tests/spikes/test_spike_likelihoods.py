@@ -117,3 +117,13 @@ def test_the_penalised_problem_has_the_same_loss_and_survives_pickling():
 def test_a_loss_that_cannot_serve_is_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         mk.recover(signal() + 1, bumps, LINE, **options)
+
+
+@pytest.mark.parametrize("loss", [poisson, "poisson"])
+def test_stretches_with_no_counts_are_no_defect(loss):
+    for seed in range(6):
+        fit = mk.recover(
+            np.random.default_rng(seed).poisson(signal((50, 30))), bumps, LINE, loss=loss, nonnegative=True
+        )
+        assert fit.positions[:, 0] == pytest.approx(CENTRES, abs=0.6)
+    assert len(mk.recover(np.zeros(len(X)), bumps, LINE, loss="poisson", background="constant")) == 0

@@ -117,3 +117,48 @@ def test_atoms_on_a_space_with_levels():
     truth = np.array([[30.0, 1], [70.0, 0]])
     y = [2, 1] @ features(truth) + np.random.default_rng(0).normal(0, 0.01, 200)
     assert mk.recover(y, features, space).positions == pytest.approx(truth, abs=0.05)
+
+
+@pytest.mark.parametrize("count", [12, 15, 20])
+@pytest.mark.parametrize("n_lines", [None, 2])
+def test_two_equal_lines_do_not_hide_each_other_in_a_short_series(count, n_lines):
+    t = np.arange(float(count))
+    y = tones(t, [0.13, 0.31], [1, 1], 1.0) + np.random.default_rng(count).normal(0, 0.002, count)
+    assert np.sort(mk.line_spectrum(t, y, n_lines=n_lines).frequencies) == pytest.approx(
+        [0.13, 0.31], abs=2e-4
+    )
+
+
+def test_a_weak_penalty_keeps_the_strong_lines():
+    t = np.arange(300.0)
+    y = tones(t, [0.11, 0.27], [2, 0.5], 1.0) + np.random.default_rng(2).normal(0, 0.1, 300)
+    assert mk.line_spectrum(t, y, penalty=0.3).frequencies == pytest.approx([0.11, 0.27], abs=2e-4)
+
+
+def test_data_below_zero_hold_no_nonnegative_atom():
+    y = np.random.default_rng(0).normal(-0.1, 0.1, 200)
+    with pytest.warns(mk.ResidualWarning, match="background"):
+        assert len(mk.recover(y, bumps, LINE, nonnegative=True)) == 0
+
+
+@pytest.mark.parametrize("seed", [2, 6, 8])
+def test_a_pure_tone_is_not_the_aliased_overtone_of_another(seed):
+    t = np.arange(300.0)
+    y = tones(t, [0.0731], [1], 1.0) + np.random.default_rng(seed).normal(0, 0.1, 300)
+    assert mk.line_spectrum(t, y, harmonics=3).frequencies == pytest.approx([0.0731], abs=1e-4)
+
+
+def test_too_few_atoms_are_not_blamed_on_the_background():
+    y = [5, 3] @ bumps(np.array([[30.0], [62]])) + np.random.default_rng(0).normal(0, 0.1, 200)
+    with pytest.warns(mk.ResidualWarning, match="n_atoms is too small"):
+        mk.recover(y, bumps, LINE, n_atoms=1)
+
+
+@pytest.mark.parametrize("seed", [4, 9, 14, 23])
+def test_peaks_under_a_likelihood_are_not_taken_for_the_gaps_in_a_carpet(seed):
+    signal = [5, 3] @ bumps(np.array([[30.0], [62]]))
+    counts = np.random.default_rng(seed).poisson(signal + 0.1)
+    waits = np.random.default_rng(seed).exponential(np.exp(signal))
+    for y, loss in [(counts, "poisson"), (waits, lambda log_mean, y: log_mean + y * np.exp(-log_mean))]:
+        fit = mk.recover(y, bumps, LINE, loss=loss, background="constant")
+        assert np.sort(fit.positions[:, 0]) == pytest.approx([30, 62], abs=2)

@@ -122,3 +122,21 @@ def test_distant_campaigns_of_little_noise_leave_no_doubt():
     fit = campaigns(0.02, 0)
     assert fit.frequencies == pytest.approx([3.2171], abs=1e-5) and fit.frequency_errors[0] < 1e-5
     assert not fit.unresolved.any() and len(fit.aliases[0]) == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_line_stays_when_the_trend_beside_it_is_taken_out(seed):
+    t = np.arange(300.0)
+    y = tones(t, [0.0099], [1], seed) + t / 100 + np.random.default_rng(seed).normal(0, 0.3, 300)
+    fit = mk.line_spectrum(t, y)
+    assert fit.frequencies == pytest.approx([0.0099], abs=2e-4)
+    assert mended(fit) == ["background"]
+
+
+def test_lines_that_the_user_counts_are_not_left_to_red_noise():
+    t = np.arange(168.0)
+    frequencies = [1 / 12, 1 / 44, 1 / 27]
+    for seed in range(6):
+        y = tones(t, frequencies, [3.1, 1.9, 1.7], seed) + np.random.default_rng(seed).normal(0, 2.2, 168)
+        found = mk.line_spectrum(t, y, n_lines=3).frequencies
+        assert np.sort(found) == pytest.approx(np.sort(frequencies), abs=2e-3)

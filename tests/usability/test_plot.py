@@ -183,6 +183,13 @@ WAVES = {
 }
 
 
+def test_the_certificate_of_damped_lines_is_a_map_of_frequency_and_rate(ax):
+    t = np.arange(100.0)
+    y = np.cos(0.7 * t) * np.exp(-t / 30) + np.random.default_rng(0).normal(0, 0.05, 100)
+    plot.certificate(mk.line_spectrum(t, y, damped=True), ax=ax)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("frequency", "rate")
+
+
 @pytest.mark.parametrize("kind", WAVES)
 def test_a_line_meets_the_periodograms_peak(ax, kind):
     t = np.arange(200.0)

@@ -40,14 +40,12 @@ def sample_findings(
     fit: DenseFit, observations: Observations, rule: SelectionRule, gain: float
 ) -> tuple[Finding, ...]:
     """The likely cause of what the tests see, from the most specific signs to the least."""
-    if fit.misfit.freedom < LEAST_FREEDOM:
+    if fit.misfit.freedom < LEAST_FREEDOM or not observations.target.any():
         return ()
     if fit.model.loss.is_quadratic or rule.counts_photons:
         survey = _survey(fit, observations, rule, gain)
     else:
-        survey = _survey_of_pulls(fit, observations)
-        if rule.count is not None or rule.penalty is not None:  # else the loop has just tried every peak
-            survey["leftover"] = leftover_atom(fit)
+        survey = _survey_of_pulls(fit, observations) | {"leftover": leftover_atom(fit)}
     in_order = [
         causes.gross_gain,
         causes.absorbed_background,
@@ -73,6 +71,8 @@ def _survey(fit: DenseFit, observations: Observations, rule: SelectionRule, gain
     if rule.counts_photons:
         counts, means = observations.target / gain, fit.solution.prediction / gain
         survey["level"] = count_noise_test(counts, means, observations.weights, residual.freedom)
+        if np.sum(means[counts == 0] < 1) >= survey.get("constant", Evidence()).count:
+            survey.pop("constant", None)  # it is dark there, and not empty
     elif rule.noise is not None:
         survey["level"] = given_noise_test(residual, fit.misfit.value, rule.noise)
     if len(fit) >= LONG_CHAIN:
@@ -86,7 +86,7 @@ def _survey(fit: DenseFit, observations: Observations, rule: SelectionRule, gain
 def _survey_of_pulls(fit: DenseFit, observations: Observations) -> Survey:
     """The user's loss says what its noise is like. Whatever that is, the loss's slopes are independent."""
     shape = (*observations.layout.sample_shape, -1)
-    pulls = fit.solution.expansion.pulls.T.reshape(shape)
+    pulls = observations.free_pulls(fit.solution).T.reshape(shape)
     is_present = (observations.weights > 0).T.reshape(shape)
     nothing = np.zeros(pulls.shape)
     n_unknowns = fit.model.n_samples - fit.misfit.freedom

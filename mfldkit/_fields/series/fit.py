@@ -77,8 +77,10 @@ class SeriesFit(DenseFit):
         # The noise comes first, since under the wrong one every further term seems to earn its charge.
         if is_noisy and self.model.given_variance is None and self.misfit.freedom >= LEAST_FREEDOM:
             yield from self._with_memory()
-        if self.model.record.has_free_trend and (trend := self._with_best_trend()) is not None:
-            yield trend
+        if self.model.record.has_free_trend:
+            slow = self._slow_lines(SLOW_CYCLES)
+            trends = (self._with_best_trend(slow[:count]) for count in range(len(slow), -1, -1))
+            yield from (trend for trend in trends if trend is not None)
         if is_noisy:
             yield from self._at_aliases()
 
@@ -102,13 +104,13 @@ class SeriesFit(DenseFit):
         return self.misfit.advantage_of(misfit) + self.level * (len(self) - trial.count + 1) > 0
 
     def _slow_lines(self, cycles: float) -> Array:
-        """The indices of those that make fewer cycles over the whole series."""
-        return np.flatnonzero(np.abs(self.points[:, 0]) * self.model.record.sampling.span < cycles)
+        """The indices of those that make fewer cycles over the whole series, the slowest first."""
+        made = np.abs(self.points[:, 0]) * self.model.record.sampling.span
+        return np.argsort(made)[: np.count_nonzero(made < cycles)]
 
-    def _with_best_trend(self) -> Self | None:
-        """The fit without its slow lines, on the polynomial that then does best, if that is another one."""
+    def _with_best_trend(self, slow: Array) -> Self | None:
+        """The fit without those lines, on the polynomial that then does best, if that is another one."""
         model = self.model
-        slow = self._slow_lines(SLOW_CYCLES)
         constant = self.solution.without(slow) if len(slow) else self.solution
         if model.degree:
             constant = _remodelled(constant, 0, model.loss)

@@ -52,7 +52,7 @@ class Record:
     @cached_property
     def n_numbers(self) -> int:
         """The real numbers among the samples that count."""
-        return np.count_nonzero(self.sample_weights) * (2 if np.iscomplexobj(self.data) else 1)
+        return int(np.count_nonzero(self.sample_weights)) * (2 if np.iscomplexobj(self.data) else 1)
 
     @cached_property
     def is_used(self) -> Array:

@@ -6,6 +6,7 @@
   to it the fit is degenerate, so a line that cannot be told from it is put on it.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -52,12 +53,21 @@ def _with_highest_fundamental(fit: SeriesFit, index: int) -> SeriesFit:
     target = fit.misfit.value + fit.misfit.rise_at(fit.level / 2)
     for multiple in range(fit.model.record.harmonics, 1, -1):
         place = fit.points[index].copy()
-        place[0] *= multiple
-        if fit.model.band[0] <= place[0] <= fit.model.band[1] and not is_out_of_time():
+        place[0] = _alias_from(fit.model, multiple * place[0])
+        if place[0] <= fit.model.band[1] and not is_out_of_time():
             trial = fit.at(fit.solution.with_moved(index, place), target)
             if trial.misfit.value < target:
                 return trial.refitted(exactly=True)
     return fit
+
+
+def _alias_from(model: LineModel, frequency: float) -> float:
+    """The lowest frequency, from the start of the band on, that gives the same samples; inf if none does."""
+    clock, lowest = model.record.sampling.clock, model.band[0]
+    if clock is None:
+        return frequency if frequency >= lowest else math.inf
+    images = [frequency] if model.observations.layout.is_complex else [frequency, -frequency]
+    return min(lowest + (image - lowest) % (1 / clock.tick) for image in images)
 
 
 def _pinned(fit: SeriesFit, end: float) -> SeriesFit:

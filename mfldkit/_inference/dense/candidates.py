@@ -18,6 +18,7 @@ from mfldkit._inference.dense.refit import Tangent
 from mfldkit._inference.dense.solution import RIDGE, TINY, Solution, add_ridge
 from mfldkit._inference.protocol import CLOSE_CORRELATION
 from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
 
 # The scan's falls are rough, so its peaks down to this share of the highest get the full test.
 _PEAK_SHARE = 0.25
@@ -35,6 +36,8 @@ class ScoreTests:
     points: Array
     falls: Array
     """The fall of the loss, in units that allow for coloured noise."""
+    sure_falls: Array
+    """The same, or for a loss that is not quadratic the fall that a step has shown. It sets the order."""
     noise_ratios: Array
     is_lone: Array
     """Whether the atoms of the fit can imitate little of it."""
@@ -44,13 +47,13 @@ class ScoreTests:
 
     def apart(self, least_fall: float, most: int) -> Array:
         """The indices of up to `most` lone ones whose falls exceed `least_fall`, and echo no better one's."""
-        count = int(np.count_nonzero(self.falls > least_fall))
-        products = (self._weighted_signals[:, :count] @ self._signals[:, :count].swapaxes(1, 2)).sum(axis=0)
-        leaked = np.zeros(count)
+        high = np.flatnonzero(self.falls > least_fall)
+        products = (self._weighted_signals[:, high] @ self._signals[:, high].swapaxes(1, 2)).sum(axis=0)
+        leaked = np.zeros(len(high))
         chosen = []
-        for index in range(count):
+        for index in range(len(high)):
             if leaked[index] < _MOST_LEAKED * products[index, index]:
-                chosen.append(index)
+                chosen.append(high[index])
                 leaked += np.abs(products[index])
         return np.array([index for index in chosen if self.is_lone[index]][:most], int)
 
@@ -65,7 +68,8 @@ def candidates(
     heights = peaks.falls / ratios
     most = max(_FEWEST_PEAKS + n_wanted, _CHEAP_NUMBERS // (model.n_samples * model.n_parts))
     highest = np.argsort(-heights)[:most]
-    points = peaks.points[highest[heights[highest] >= _PEAK_SHARE * heights.max(initial=0.0)]]
+    least_height = _PEAK_SHARE * heights.max(initial=0.0) if model.loss.is_quadratic else 0.0
+    points = peaks.points[highest[heights[highest] >= least_height]]
     if solution.count:
         points = np.concatenate([points, _flanks(tangent)])
 
@@ -79,17 +83,38 @@ def candidates(
     ratios = noise_ratios(points)
     falls = np.maximum(factors, 0) * pulls / (2 * ratios)
 
-    order = np.argsort(-falls)
+    sure_falls = (
+        falls if model.loss.is_quadratic else _sure_falls(solution, signals * factors[:, None], falls)
+    )
+    order = np.argsort(-sure_falls)
     is_lone = kept_shares > 1 - CLOSE_CORRELATION**2
     scales = factors[order, None]
     return ScoreTests(
         points[order],
         falls[order],
+        sure_falls[order],
         ratios[order],
         is_lone[order],
         signals[:, order] * scales,
         weighted[:, order] * scales,
     )
+
+
+def _sure_falls(solution: Solution, signals: Array, promises: Array) -> Array:
+    """The falls along M `signals`, (C, M, n), by backtracking.
+
+    Where a likelihood is nearly straight, as at a count of 0, its expansion promises far too much.
+    """
+    falls = promises.copy()
+    for index in np.flatnonzero(promises > 1):
+        step = 1.0
+        while step * promises[index] > 1 and not is_out_of_time():
+            moved = solution.model.loss.expansion(solution.prediction + step * signals[:, index])
+            falls[index] = solution.value - moved.value
+            if falls[index] > step * promises[index] / 2:
+                break
+            step /= 4
+    return falls
 
 
 def lone_falls(solution: Solution, points: Array) -> Array:
@@ -119,11 +144,11 @@ def _signals(solution: Solution, atoms: Array) -> tuple[Array, Array]:
     flat = atoms.reshape(count * parts, length)
     imitations = np.linalg.solve(solution.gram, solution.weighted_rows @ flat.T)
     rest = flat - imitations.swapaxes(1, 2) @ solution.rows
-    weighted = solution.expansion.weigh(rest).reshape(-1, count, parts, length)
-    rest = rest.reshape(-1, count, parts, length)
+    weighted = solution.expansion.weigh(rest).reshape(len(rest), count, parts, length)
+    rest = rest.reshape(weighted.shape)
 
     grams = weighted @ rest.swapaxes(2, 3)
-    imitated = (imitations * (solution.gram @ imitations)).sum(axis=1).reshape(-1, count, parts)
+    imitated = (imitations * (solution.gram @ imitations)).sum(axis=1).reshape(rest.shape[:3])
     diagonals = np.einsum("gmpp->gmp", grams)
     energies = (diagonals + imitated).sum(axis=2, keepdims=True) + TINY
     kept_shares = diagonals.sum(axis=2, keepdims=True) / energies

@@ -218,7 +218,8 @@ class DenseFit:
         place.
         """
         size = math.ceil(self.misfit.freedom / self.level)
-        if not self._has_high_peaks(size):
+        is_short = size <= 2  # then the peaks of noise are as high as those of a few equal atoms
+        if not (is_short or self._has_high_peaks(size)):
             return None
         fit = self
         has_earned = False
@@ -257,7 +258,16 @@ class DenseFit:
             return "atoms overlap so much that their sizes are open"
         if len(self) >= LONG_CHAIN and np.median(self.pairs.likeness.max(axis=1)) > CLOSE_CORRELATION**2:
             return "the atoms overlap in a long chain"
+        if len(self) >= LONG_CHAIN and not self.model.loss.is_quadratic and self._imitate_background():
+            return "the atoms cover the background, so they may stand for the gaps between others"
         return self.model.doubt(self.solution.layout, self.solution.expansion)
+
+    def _imitate_background(self) -> bool:
+        """Whether some sum of the atoms is close to a row of the background."""
+        gram = self.solution.gram[0]
+        first = len(self) * self.model.n_parts
+        kept_shares = 1 / (gram.diagonal() * np.linalg.inv(gram).diagonal())[first:]
+        return bool((kept_shares < CLOSE_CORRELATION**2).any())
 
     @property
     def is_unresolved(self) -> Array:

@@ -58,7 +58,10 @@ def flags(fit: DenseFit, position_errors: Array, border: Array | float) -> dict[
 
 
 def leftover_atom(fit: DenseFit) -> Evidence:
-    """Whether the residual holds a clear atom, if nothing else changes."""
+    """Whether the residual holds a clear atom, if nothing else changes. The effect is its share."""
     points, falls = fit.peaks
-    falls = falls / fit.noise_ratios(points)
-    return Evidence(count=int(fit.misfit.ratio(falls.max(initial=0.0)) > _LEFTOVER_LEVELS * fit.level))
+    falls = falls / fit.noise_ratios(points) if fit.model.loss.is_quadratic else fit.candidates.sure_falls
+    fall = float(falls.max(initial=0.0))
+    if not fit.misfit.ratio(fall) > _LEFTOVER_LEVELS * fit.level:
+        return Evidence()
+    return Evidence(weighted_effects=fall, weight=max(fit.misfit.value, fall), count=1)

@@ -139,8 +139,9 @@ def _background(symptom: str, seen: Symptoms) -> Finding:
 
 
 def too_few_allowed(seen: Symptoms) -> Finding | None:
-    """The user's count or penalty has kept a clear atom out."""
-    return leftover_atom(seen) if seen.is_limited and not seen.is_smooth else None
+    """The user's count or penalty has kept a clear atom out. A smooth residual must be largely that atom."""
+    is_drift = seen.is_smooth and seen["leftover"].effect < _SMOOTH_SHARE
+    return leftover_atom(seen) if seen.is_limited and not is_drift else None
 
 
 def leftover_atom(seen: Symptoms) -> Finding | None:

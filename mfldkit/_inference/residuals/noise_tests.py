@@ -52,7 +52,7 @@ def noise_tests(residual: Residual, *, atoms_are_smooth: bool) -> Survey:
 def _has_fine_steps(residual: Residual) -> bool:
     """Counts whose deviation is under one quantum are mostly zeros, and their sizes show no variance."""
     is_fine = residual.faint_precisions[residual.is_present] * residual.quantum < 1
-    return 2 * np.count_nonzero(is_fine) > len(is_fine)
+    return 2 * int(np.count_nonzero(is_fine)) > len(is_fine)
 
 
 def correlation_tests(residual: Residual, *, atoms_are_smooth: bool) -> Survey:
@@ -127,7 +127,7 @@ def _neighbour_correlation(scaled: Array, is_used: Array, bias: tuple[int, int])
         # Fisher's transformation makes a correlation nearly normal.
         limited = min(max(correlation, -_HIGHEST_CORRELATION), _HIGHEST_CORRELATION)
         score = math.atanh(limited) * math.sqrt(count)
-        evidence = Evidence.from_score(score, correlation, count)
+        evidence = Evidence.from_score(score, correlation, float(count))
         if abs(evidence.weighted_scores) >= abs(strongest.weighted_scores):
             strongest = evidence
     return strongest

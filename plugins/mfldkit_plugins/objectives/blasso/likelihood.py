@@ -30,6 +30,9 @@ class LossTerms(NamedTuple):
 class LikelihoodWithBackground(LossWithBackground):
     """ℓ is a sample's negative log-likelihood."""
 
+    edges: tuple[Array, Array] = (np.array(-np.inf), np.array(np.inf))
+    """The lowest and the highest model at which ℓ is finite, for each sample or for all."""
+
     @abstractmethod
     def expand(self, residual: Array) -> LossTerms:
         """The terms where the model is y + `residual`."""

@@ -48,7 +48,7 @@ class OwnLossWithBackground(LikelihoodWithBackground):
         # A missing sample has no weight, but the function must be able to take its place.
         self._given = np.where(self._is_present, y, y[self._is_present][0]).reshape(shape)
         self._inside = self._point_inside()
-        self._edges = [self._edge(-1.0), self._edge(1.0)]
+        self.edges = (self._edge(-1.0), self._edge(1.0))
         self._wide_step = 1.0
 
     def _call(self, model: Array) -> Array:
@@ -88,7 +88,7 @@ class OwnLossWithBackground(LikelihoodWithBackground):
         return np.where(has_edge, inner, side * np.inf)
 
     def expand(self, residual: Array) -> LossTerms:
-        lower, upper = self._edges
+        lower, upper = self.edges
         model = self.y + residual
         anchor = model.clip(lower + self._margins, upper - self._margins)
         values = self._call(anchor)
