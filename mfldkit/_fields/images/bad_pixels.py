@@ -76,12 +76,12 @@ def _samples(frame: PosedFrame) -> Array:
 
 def _clipped(frame: PosedFrame) -> Array | None:
     """Where spots may be dark, so may their clipped pixels."""
-    values = frame.pixels.data
+    present = frame.present
     is_clipped = None
-    for sign, extreme in [(1, values.max()), (-1, values.min())][: 1 if frame.model.nonnegative else 2]:
+    for sign, extreme in [(1, present.max()), (-1, present.min())][: 1 if frame.model.nonnegative else 2]:
         # A value that half of the pixels share is the background.
-        if sample_tests.FEWEST_TIES <= np.count_nonzero(values == extreme) < frame.n_present / 2:
-            samples = sign * _samples(frame).reshape(-1, len(values)).T
+        if sample_tests.FEWEST_TIES <= np.count_nonzero(present == extreme) < frame.n_present / 2:
+            samples = sign * _samples(frame).reshape(-1, frame.model.n_parts).T
             is_at_end = sample_tests.is_at_ceiling(samples, least_step(samples))
             is_clipped = is_at_end if is_clipped is None else is_clipped | is_at_end
     return is_clipped
@@ -89,7 +89,7 @@ def _clipped(frame: PosedFrame) -> Array | None:
 
 def _filled(frame: PosedFrame) -> Array | None:
     """Constant regions, if the rest of the frame is more than spots that rise from them."""
-    if not _has_long_run(frame):
+    if not _has_long_run(frame, 1.0):
         return None
     samples = _samples(frame)
     is_constant, edge_steps = sample_tests.constant_regions(samples)
@@ -99,11 +99,15 @@ def _filled(frame: PosedFrame) -> Array | None:
     typical_step = median(abs(rest - median(samples[is_constant])))
     if not median(edge_steps) > sample_tests.EDGE_SHARE * typical_step:
         return None
+    # Small counts have ragged patches of one value, which end in single steps.
+    is_abrupt = median(edge_steps) > sample_tests.EDGE_QUANTA * least_step(rest)
+    if not (is_abrupt or _has_long_run(frame, math.sqrt(sample_tests.REGION_PROBABILITY))):
+        return None
     return is_constant.reshape(-1, samples.shape[-1]).T
 
 
-def _has_long_run(frame: PosedFrame) -> bool:
-    """Whether, along some axis, more pixels in a row are equal than is likely by chance."""
+def _has_long_run(frame: PosedFrame, chance: float) -> bool:
+    """Whether, along some axis, more pixels in a row are equal than noise gives with that `chance`."""
     values = frame.pixels.data.ravel()
     is_present = frame.pixels.weights.ravel() > 0 if frame.n_present < len(values) else None
     for stride in np.cumprod((1, *frame.model.sides[:0:-1])).tolist():
@@ -112,7 +116,7 @@ def _has_long_run(frame: PosedFrame) -> bool:
             is_tied &= is_present[stride:] & is_present[:-stride]
         share = np.count_nonzero(is_tied) / len(values)
         # No value is more common than the root of the share of ties.
-        wanted = math.ceil(-2 * math.log(len(values), share)) if share else 0
+        wanted = math.ceil(2 * math.log(chance / len(values), share)) if share else 0
         length = 1
         while length < wanted and length * stride < len(values):
             step = min(length, wanted - length)
@@ -150,25 +154,25 @@ def _stands_alone(frame: PosedFrame, heights: Array, deviation: float, shares: l
     limit = sample_tests.outlier_deviations(frame.n_present) * deviation
     is_lone = np.zeros(heights.shape, bool)
     suspects = np.flatnonzero(sizes > limit / shares[0])
-    if not len(suspects):
+    if not len(suspects) or max(frame.model.sides) <= 2:
         return is_lone
-    due, lacking = _missing_light(frame, sizes, suspects, shares)
+    due = np.outer(shares, sizes[suspects])
+    lacking = due - ISOLATION * _neighbours(frame, sizes, suspects)[[0, _COMPANIONS][: len(shares)]]
     if not ((due > limit) & (lacking > 0)).any():
         return is_lone
 
     # Small counts have a longer tail than Gaussian noise, and read noise may hide their steps.
-    singles = _missing_light(frame, sizes, np.flatnonzero(sizes > ISOLATION * deviation), shares)[1][0]
+    raised = np.flatnonzero(sizes > ISOLATION * deviation)
+    singles = sizes[raised][sizes[raised] > ISOLATION * _neighbours(frame, sizes, raised)[1]]
     rank = max(round(_COMMON_SHARE * frame.n_present), LEAST_FREEDOM)
     common = np.sort(singles)[-rank] if len(singles) >= rank else 0.0
-    tail = sample_tests.TAIL_QUANTA * max(least_step(frame.pixels.data[frame.pixels.weights > 0]), common)
+    tail = sample_tests.TAIL_QUANTA * max(least_step(frame.present), common)
     is_lone.flat[suspects] = ((due > limit + tail) & (lacking > tail)).any(axis=0)
     return is_lone
 
 
-def _missing_light(
-    frame: PosedFrame, sizes: Array, suspects: Array, shares: list[float]
-) -> tuple[Array, Array]:
-    """For each share and suspect, what is due to the neighbour, and how much of that it clearly lacks."""
+def _neighbours(frame: PosedFrame, sizes: Array, suspects: Array) -> Array:
+    """The sizes around each of k `suspects`, the largest first, (m, k). A missing pixel's may be any."""
     sides = frame.model.sides
     # Two neighbours alone may lie where uneven light crosses the background that was assumed.
     reach = 1 if sum(side > 2 for side in sides) > 1 else 2
@@ -187,6 +191,4 @@ def _missing_light(
     around = sizes[neighbours]
     if frame.n_present < len(sizes):
         around[frame.pixels.weights.take(neighbours) == 0] = np.inf
-    around.sort(axis=0)
-    due = np.outer(shares, sizes[suspects])
-    return due, due - ISOLATION * around[[-1, -1 - _COMPANIONS][: len(shares)]]
+    return np.sort(around, axis=0)[::-1]

@@ -24,6 +24,7 @@ from mfldkit._fields.images.noise import median
 from mfldkit._fields.images.pool import CROWDED_SHARE, crowded_share, negative_log_likelihood
 from mfldkit._fields.images.posing import PosedFrame
 from mfldkit._fields.images.scene import Scene, gram_band
+from mfldkit._fields.images.skew import count_gains, skewness
 from mfldkit._fields.images.spot_tests import gap_sides
 from mfldkit._fields.images.start import first_scene
 from mfldkit._inference.residuals.evidence import SIGNIFICANT_SCORE
@@ -70,7 +71,9 @@ def fit_on_best_background(
             if is_out_of_time():  # its spots may never have been tested
                 return min(fits.values(), key=_criterion, default=trial)
             fits[wanted[0]] = trial
-        best = min(fits, key=lambda index: (_criterion(fits[index]), index))
+        best = min(
+            fits, key=lambda index: (index > 0 and _is_flat(fits[index].scene), _criterion(fits[index]))
+        )
         wanted = [index for index in _rivals(fits[best].scene, choices, best) if index not in fits]
     return fits[best]
 
@@ -102,7 +105,7 @@ def _choices(frame: PosedFrame) -> list[ImageModel]:
     model = frame.model
     most = frame.n_present / (2 * model.n_parts)
     if model.loss == "poisson":
-        counts = frame.pixels.data[frame.pixels.weights > 0]
+        counts = frame.present
         photons = np.minimum(counts, np.quantile(counts, _BACKGROUND_QUANTILE) + 1).sum()
         most = min(most, photons / model.n_parts / _LEAST_PHOTONS)
     choices = [] if model.is_smooth else [model, model.on_background("linear")]
@@ -119,6 +122,19 @@ def _choices(frame: PosedFrame) -> list[ImageModel]:
 def _criterion(fit: FrameFit) -> float:
     model = fit.scene.frame.model
     return 2 * negative_log_likelihood(fit.scene) + model.level * len(fit) + _charge(model)
+
+
+def _is_flat(scene: Scene) -> bool:
+    """Whether the background's shape does not earn its charge. Small counts can earn it by their variance."""
+    frame = scene.frame
+    if not frame.fits_photon_noise:
+        return False
+    floor = scene.model - scene.light
+    shape = frame.masked(floor - floor.mean(axis=1, keepdims=True))
+    residual = frame.masked(frame.pixels.data - scene.model)
+    deviation = math.sqrt(np.vdot(residual, residual) / max(scene.misfit.freedom, 1))
+    gain = count_gains(shape / deviation, residual / deviation, skewness(scene)).sum()
+    return bool(gain < _charge(frame.model))
 
 
 def _charge(model: ImageModel) -> float:
@@ -143,6 +159,8 @@ def _rivals(scene: Scene, choices: list[ImageModel], index: int) -> list[int]:
     # A refit, or a spot that comes or goes, may gain about one more level.
     is_promising = promises + scene.frame.model.level > promises[index]
     rivals = [each for each in np.argsort(-promises).tolist() if is_promising[each]]
+    if index and _is_flat(scene):
+        rivals.append(0)
     # A crowd of spots and a spline can each stand for the other.
     if scene.frame.model.is_smooth and crowded_share([scene]) > CROWDED_SHARE:
         rivals += [0, min(index + 1, len(choices) - 1)]

@@ -11,7 +11,7 @@ from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.overlaps import close_pairs, wald_rises
 from mfldkit._fields.images.posing import PosedFrame
 from mfldkit._fields.images.scene import Scene
-from mfldkit._fields.images.skew import without_photon_spikes
+from mfldkit._fields.images.skew import with_sparse_spots, without_photon_spikes
 from mfldkit._fields.images.start import empty_scene, first_scene
 from mfldkit._fields.images.widths import WidthProfile
 from mfldkit._inference.misfit import Misfit
@@ -38,7 +38,11 @@ def fit_frame(frame: PosedFrame, on_round: Callable[[], object] = lambda: None) 
     selection = Selection.of(rule, model.level, convex_solution, on_round)
     start = FrameFit.of(empty_scene(frame) if selection.has_penalty else first_scene(frame))
     fit = selection.chosen(start).refitted(exactly=True)
-    return without_photon_spikes(fit, model.level) if rule.count is None else fit
+    if rule.count is not None:
+        return fit
+    return without_photon_spikes(
+        fit if selection.has_penalty else with_sparse_spots(fit, model.level), model.level
+    )
 
 
 def _require_enough_pixels(frame: PosedFrame, count: int | None) -> None:

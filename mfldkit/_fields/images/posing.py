@@ -73,6 +73,12 @@ class PosedFrame:
             fits_photon_noise=is_uniform and not is_poisson,
         )
 
+    @property
+    def present(self) -> Array:
+        """The values of the pixels that take part, flat."""
+        _, values, weights, _ = self.pixels
+        return values.ravel() if self.n_present == values.size else values[weights > 0]
+
     def under(self, model: ImageModel) -> Self:
         """The same pixels under another model."""
         return self if model is self.model else self.of(model, self.data)

@@ -19,11 +19,28 @@ import numpy as np
 from mfldkit._fields.images.frame_fit import FrameFit
 from mfldkit._fields.images.scene import Scene
 from mfldkit._fields.images.stamps import VALUE
-from mfldkit._inference.residuals.residual import LEAST_FREEDOM
+from mfldkit._fields.images.trials import Memory
+from mfldkit._inference.residuals.residual import LEAST_FREEDOM, least_step
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
 _MEASURED_PIXELS = 2**14  # so many give the skewness to about 0.03
+
+
+def with_sparse_spots(fit: FrameFit, level: float) -> FrameFit:
+    """The exact refit with the spots that failed only by their own photon noise.
+
+    Below one photon a pixel, that is far more than the background's noise, by which a spot is to be tested.
+    """
+    scene = fit.scene
+    if scene.frame.model.is_uneven or not (fit.memory.costs.any() and skewness(scene) > 1):
+        return fit
+    misfit = fit.misfit
+    cost = misfit.fall_at(level)
+    # Only the background's noise is known that well, so the pixels of other spots count as tried.
+    blank = FrameFit(scene, Memory.blank(scene)._replace(costs=cost * scene.light.any(axis=0)))
+    more = blank.with_newcomers(cost, (misfit.freedom - 1) // misfit.atom_unknowns)
+    return fit if more is blank else more.reweighted().refitted(exactly=True)
 
 
 def without_photon_spikes(fit: FrameFit, level: float) -> FrameFit:
@@ -40,27 +57,41 @@ def without_photon_spikes(fit: FrameFit, level: float) -> FrameFit:
 
 def count_ratios(scene: Scene) -> Array:
     """Each spot's likelihood ratio, or inf where the loss's own one holds."""
-    frame = scene.frame
-    is_open = frame.fits_photon_noise and not (frame.model.is_complex or scene.misfit.is_exact)
-    skewness = _skewness(scene) if is_open else 0.0
-    if not skewness > 1 / frame.n_present:
+    skew = skewness(scene)
+    if not skew:
         return np.full(len(scene.spots), np.inf)
     _, windows, shapes = scene.stamps
     weights = scene.pixels.weights[:, windows]
     # Without the spot, its pixels would have no more noise than the darkest of them.
     scales = np.sqrt(weights.max(axis=2, keepdims=True) / (2 * scene.misfit.unit)) * (weights > 0)
     light = scales * scene.spots[:, 3:].T[..., None] * shapes[..., VALUE]
-    heights = scales * (scene.pixels.data[:, windows] - scene.model[:, windows]) + light
-    bright = light.clip(0)
-    dark = light - bright  # that tail is the shorter one
-    terms = ((1 / skewness + heights) * np.log1p(skewness * bright) - bright) / skewness
-    return np.asarray((2 * terms + dark * (2 * heights - dark)).sum(axis=(0, 2)))
+    residual = scales * (scene.pixels.data[:, windows] - scene.model[:, windows])
+    return np.asarray(count_gains(light, residual, skew).sum(axis=(0, 2)))
 
 
-def _skewness(scene: Scene) -> float:
-    """That of the noise off the spots. Each pixel less its neighbours' mean leaves out any smooth misfit."""
+def count_gains(light: Array, residual: Array, skew: float) -> Array:
+    """Each pixel's term of the ratio. The lower tail is the shorter one, so there the Gaussian's is safe."""
+    gaussian = light * (light + 2 * residual)
+    if not skew:
+        return gaussian
+    counted = 2 / skew * ((1 / skew + residual + light) * np.log1p(skew * light.clip(0)) - light)
+    return np.where(light > 0, counted, gaussian)
+
+
+def skewness(scene: Scene) -> float:
+    """That of the noise off the spots, or 0 if it is not positive, or the user has described the noise.
+
+    Each pixel less its neighbours' mean leaves out any smooth misfit.
+    """
+    frame = scene.frame
+    if not frame.fits_photon_noise or frame.model.is_complex or scene.misfit.is_exact:
+        return 0.0
+    present = frame.present
+    if 2 * np.count_nonzero(present == present.min()) > present.size:
+        # Most pixels have no count. The few photons may all have become spots, but their size is plain.
+        return least_step(present) * math.sqrt(scene.pixels.weights.max() / (2 * scene.misfit.unit))
     _, pulls, curvatures = (np.ravel(each) for each in scene.expansion)
-    sides = scene.frame.model.sides
+    sides = frame.model.sides
     strides = [math.prod(sides[axis + 1 :]) for axis, side in enumerate(sides) if side > 1]
     margin = max(strides, default=len(pulls))
     middle = slice(margin, len(pulls) - margin, (1 + len(pulls) // _MEASURED_PIXELS) | 1)
@@ -74,4 +105,5 @@ def _skewness(scene: Scene) -> float:
     squares = sharp * sharp
     second = squares.mean() / (1 + 1 / len(shifts))
     third = (squares @ sharp) / len(sharp) / (1 - 1 / len(shifts) ** 2)
-    return float(third / second**1.5)
+    skew = float(third / second**1.5)
+    return skew if skew > 1 / len(sharp) else 0.0

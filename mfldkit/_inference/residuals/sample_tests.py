@@ -36,9 +36,9 @@ _CONTINUOUS_SHARE = 1e-2
 # A constant region holds this many equal samples in a row.
 _SHORTEST_RUN = 4
 # Rounded noise has short runs too, so a region must be so large that its chance is below this.
-_REGION_PROBABILITY = 1e-20
+REGION_PROBABILITY = 1e-20
 # Dark counts have such runs too, but those end in steps of one count. Tails of spots end in tiny steps.
-_EDGE_QUANTA = 2.5
+EDGE_QUANTA = 2.5
 EDGE_SHARE = 0.3
 
 
@@ -99,7 +99,7 @@ def _is_in_constant_region(data: Array, residual: Residual) -> Array:
     """The samples of `constant_regions`, if those end abruptly."""
     is_constant, edge_steps = constant_regions(data)
     deviation = math.sqrt(np.mean(residual.values[residual.is_present] ** 2))
-    least_step = max(_EDGE_QUANTA * residual.quantum, EDGE_SHARE * deviation)
+    least_step = max(EDGE_QUANTA * residual.quantum, EDGE_SHARE * deviation)
     return is_constant & bool(len(edge_steps) and np.median(edge_steps) > least_step)
 
 
@@ -128,4 +128,4 @@ def _improbable_regions(data: Array, is_constant: Array) -> Array:
     tie_probability = (np.sum(steps == 0) + 1) / (np.isfinite(steps).sum() + 2)
     labels, _ = ndimage.label(is_constant)
     sizes = np.bincount(labels.ravel())
-    return np.asarray(is_constant & (tie_probability**sizes < _REGION_PROBABILITY)[labels])
+    return np.asarray(is_constant & (tie_probability**sizes < REGION_PROBABILITY)[labels])
