@@ -45,12 +45,14 @@ def without_outliers(scene: Scene, left_out: Counter[str]) -> PosedFrame:
     curvatures = scene.expansion[2]
     residual = frame.masked(frame.pixels.data - scene.model)
     variance = 2 * misfit.unit
-    deviations = sample_tests.outlier_deviations(misfit.freedom)
-    if not max(residual.max(), -residual.min()) ** 2 * curvatures.max() > deviations**2 * variance:
+    if (
+        not max(residual.max(), -residual.min()) ** 2 * curvatures.max()
+        > _outlier_deviations(frame) ** 2 * variance
+    ):
         return frame
     scales = np.sqrt(curvatures / curvatures.max())
     deviation = math.sqrt(variance / curvatures.max())
-    is_lone = _stands_alone(frame, residual * scales, deviation, [1.0])
+    is_lone = _stands_alone(frame, residual * scales, deviation, [1.0], is_residual=True)
     if frame.fits_photon_noise:  # a spot on a hot pixel passes its misfit off as that
         spot_shares = np.nan_to_num(abs(scene.light) / noisy_light(scene)).clip(max=1)
         floor_scales = np.nan_to_num(scales / np.sqrt(1 - spot_shares * (1 - scales**2)))
@@ -139,26 +141,34 @@ def _lone(frame: PosedFrame) -> Array | None:
     return _stands_alone(frame, heights, math.sqrt(frame.first_variance / lightest), _shares(frame))
 
 
+def _outlier_deviations(frame: PosedFrame) -> float:
+    """A little less than the residual test allows, so that it finds none of them left."""
+    return sample_tests.outlier_deviations(frame.n_present) - 0.5
+
+
 def _shares(frame: PosedFrame) -> list[float]:
     """ρ and ρ². Along a line, any spot is a streak."""
     share = math.exp(-0.5 / frame.model.blur.widths.min() ** 2)
     return [share, share**2] if sum(side > 2 for side in frame.model.sides) > 1 else [share]
 
 
-def _stands_alone(frame: PosedFrame, heights: Array, deviation: float, shares: list[float]) -> Array:
+def _stands_alone(
+    frame: PosedFrame, heights: Array, deviation: float, shares: list[float], *, is_residual: bool = False
+) -> Array:
     """Whether each of the `heights`, (q, n), is lone and beyond noise of that `deviation`.
 
-    The `shares` are those that a source gives to its brightest neighbour, and perhaps to the fourth.
+    The `shares` are those that a source gives to its brightest neighbour, and perhaps to the fourth. A
+    residual holds no source, so there the neighbours may have their own noise.
     """
     sizes = abs(heights).ravel()
-    limit = sample_tests.outlier_deviations(frame.n_present) * deviation
+    limit = _outlier_deviations(frame) * deviation
     is_lone = np.zeros(heights.shape, bool)
     suspects = np.flatnonzero(sizes > limit / shares[0])
     if not len(suspects) or max(frame.model.sides) <= 2:
         return is_lone
     due = np.outer(shares, sizes[suspects])
     lacking = due - ISOLATION * _neighbours(frame, sizes, suspects)[[0, _COMPANIONS][: len(shares)]]
-    if not ((due > limit) & (lacking > 0)).any():
+    if not ((due > limit) & (lacking > -limit / 2 * is_residual)).any():
         return is_lone
 
     # Small counts have a longer tail than Gaussian noise, and read noise may hide their steps.
@@ -167,7 +177,9 @@ def _stands_alone(frame: PosedFrame, heights: Array, deviation: float, shares: l
     rank = max(round(_COMMON_SHARE * frame.n_present), LEAST_FREEDOM)
     common = np.sort(singles)[-rank] if len(singles) >= rank else 0.0
     tail = sample_tests.TAIL_QUANTA * max(least_step(frame.present), common)
-    is_lone.flat[suspects] = ((due > limit + tail) & (lacking > tail)).any(axis=0)
+    is_lone.flat[suspects] = ((due > limit + tail) & (lacking > (-limit / 2 if is_residual else tail))).any(
+        axis=0
+    )
     return is_lone
 
 

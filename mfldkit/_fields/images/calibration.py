@@ -81,10 +81,10 @@ def _lit_pool(model: ImageModel, movie: Movie, on_round: Callable[[], object]) -
 
 
 def _surplus(pool: FramePool) -> float:
-    """The χ² that the spots gain beyond their levels. At the least width, they may be warm pixels."""
+    """The χ² that the spots gain beyond their levels. At a limit, they may be warm pixels or a glow."""
     if not len(pool):
         return -np.inf
-    if (pool.widths <= NARROWEST).any():
+    if _is_at_limit(pool):
         return 0.0
     skewed = np.concatenate([count_ratios(member.scene) for member in pool.members])
     return float(np.sum((np.minimum(2 * pool.tests().rises, skewed) - pool.model.level).clip(0)))
@@ -136,6 +136,11 @@ def _chosen(selection: Selection[FramePool], start: FramePool) -> FramePool:
     return pool if len(fewer) == len(pool) else fewer.refitted(exactly=True)
 
 
+def _is_at_limit(pool: FramePool) -> bool:
+    least, greatest = pool.width_bounds
+    return bool(((pool.widths <= least) | (pool.widths >= greatest)).any())
+
+
 def _no_convex_problem(pool: FramePool) -> tuple[Array, Array]:
     raise TypeError("frames that share a width have no convex problem")
 
@@ -146,7 +151,7 @@ def _fitted_blur(pool: FramePool, shortfalls: list[str]) -> Blur:
         return replace(pool.model.blur, widths=widths)
     if not len(pool):
         raise ValueError("sigma cannot be fitted, because no spot stands out of the noise; give sigma")
-    if (widths <= NARROWEST).any() or (widths >= pool.width_bounds[1]).any():
+    if _is_at_limit(pool):
         listed = ", ".join(f"{width:.3g}" for width in widths)
         shortfalls.append(
             f"the fitted sigma ({listed}) is at the limit of what the image can show; give sigma"

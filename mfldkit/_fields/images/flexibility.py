@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import chdtri, ndtr
+from scipy.special import chdtrc, chdtri, ndtr
 
 from mfldkit._fields.images.frame_fit import NOISE_FREE_SHARE, FrameFit
 from mfldkit._fields.images.frames import fit_frame
@@ -41,6 +41,7 @@ _LEAST_PHOTONS = 100
 _BACKGROUND_QUANTILE = 0.9  # brighter pixels, by more than a count, are taken to lie on spots
 # On a constant, the regions' darkest pixels differ by less than this many deviations of the noise.
 _FLOOR_DEVIATIONS = 6
+_HARDLY_EVER = ndtr(-SIGNIFICANT_SCORE)
 _MOST_WAVES = 32  # along an axis; a spline of the default size follows no more
 
 
@@ -140,7 +141,7 @@ def _is_flat(scene: Scene) -> bool:
 def _charge(model: ImageModel) -> float:
     """In χ². Even a long movie of noise has no frame that earns it."""
     n_further = (len(model.basis) - 1) * model.n_parts
-    return float(chdtri(n_further, ndtr(-SIGNIFICANT_SCORE))) if n_further else 0.0
+    return float(chdtri(n_further, _HARDLY_EVER)) if n_further else 0.0
 
 
 def _rivals(scene: Scene, choices: list[ImageModel], index: int) -> list[int]:
@@ -192,14 +193,16 @@ def _has_uneven_floor(frame: PosedFrame) -> bool:
 def _has_long_waves(scene: Scene, *, is_rough: bool = False) -> bool:
     """Whether the residual's cosines are larger than those of noise, up to any of several wavelengths.
 
-    The misfit of the spots in a rough scene adds to all cosines alike, and counts as noise.
+    The spots of a rough scene fit badly, so their pixels are left out, and a typical cosine shows the noise.
     """
     misfit = scene.misfit
     if misfit.is_exact or misfit.freedom < LEAST_FREEDOM:
         return False
     model = scene.frame.model
-    cosines, octaves, limits = _waves(model.sides, tuple(gap_sides(model.blur.widths)), model.n_parts)
+    cosines, octaves = _waves(model.sides, tuple(gap_sides(model.blur.widths)))
     _, pulls, curvatures = scene.expansion
+    if is_rough:
+        pulls = pulls * (curvatures * scene.light**2 < scene.frame.first_variance)
     sizes = pulls.reshape(-1, *model.sides)
     for matrix in cosines:
         sizes = np.moveaxis(sizes, 1, -1) @ matrix
@@ -207,13 +210,14 @@ def _has_long_waves(scene: Scene, *, is_rough: bool = False) -> bool:
     variances = 2 * misfit.unit * curvatures.mean(axis=1)
     statistics = np.divide(1, variances, where=variances > 0, out=variances) @ sizes**2
     if is_rough and len(statistics):
-        statistics /= max(median(statistics) / chdtri(model.n_parts, 0.5), 1)
-    return bool((np.bincount(octaves, statistics).cumsum() > limits).any())
+        statistics /= median(statistics) / chdtri(model.n_parts, 0.5)
+    chances = chdtrc(model.n_parts * np.bincount(octaves).cumsum(), np.bincount(octaves, statistics).cumsum())
+    return bool((chances < (_HARDLY_EVER if is_rough else FALSE_ALARM)).any())
 
 
 @functools.lru_cache(maxsize=4)
-def _waves(sides: tuple[int, ...], gaps: tuple[float, ...], n_parts: int) -> tuple[list[Array], Array, Array]:
-    """Orthonormal cosines along each axis, the octave of each product, and the χ² limit up to each octave."""
+def _waves(sides: tuple[int, ...], gaps: tuple[float, ...]) -> tuple[list[Array], Array]:
+    """Orthonormal cosines along each axis, and the octave of each of their products but the constant."""
     cosines = []
     octaves = np.zeros(1, int)
     for side, gap in zip(sides, gaps, strict=True):
@@ -221,5 +225,4 @@ def _waves(sides: tuple[int, ...], gaps: tuple[float, ...], n_parts: int) -> tup
         matrix = np.cos(np.pi * np.outer(np.arange(side) + 0.5, orders) / side)
         cosines.append(matrix / np.linalg.norm(matrix, axis=0))
         octaves = np.maximum.outer(octaves, np.frexp(orders)[1]).ravel()
-    octaves = octaves[1:] - 1
-    return cosines, octaves, chdtri(n_parts * np.bincount(octaves).cumsum(), FALSE_ALARM)
+    return cosines, octaves[1:] - 1

@@ -1,7 +1,9 @@
 """The fit of one frame, with what is untidy in it put right: bad pixels, uneven light and skewed noise."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from mfldkit._inference.outcome import Review
 from mfldkit._inference.residuals.evidence import Evidence
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
+
+_CLIPPED_RANGES = 10
 
 
 class MendedFit(NamedTuple):
@@ -46,6 +50,11 @@ def mended_fit(
     fit = fit_on_best_background(frame, on_round, known if has_same_pixels else None)
     while not is_out_of_time() and (frame := without_outliers(fit.scene, mends)) is not fit.scene.frame:
         fit = fit_on_best_background(frame.under(model), on_round)
+    if mends["clipping"] and not is_out_of_time():
+        # Spots are cut off at a share of the frame's range, and a clipped one may be far higher than that.
+        peak = float(abs(fit.scene.light).max()) * math.sqrt(frame.pixels.weights.max())
+        if peak > _CLIPPED_RANGES * frame.height:
+            fit = fit_on_best_background(replace(frame.under(model), height=peak), on_round)
     if mends and _explains_all(fit, whole):  # data without noise have ties by their symmetry
         return MendedFit(fit_on_best_background(whole, on_round), Counter())
     chosen = fit.scene.frame.model

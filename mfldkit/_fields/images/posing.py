@@ -1,7 +1,7 @@
 """A frame's pixels as the kernels take them, and what is known of their noise before any fit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -27,7 +27,7 @@ class PosedFrame:
     """With the user's weights. Both they and the data are 0 where a pixel is missing."""
     n_present: int
     height: float
-    """The range of the data, for a pixel of weight 1."""
+    """The range of the data, or of the light if that was clipped, for a pixel of weight 1."""
     first_variance: float
     """That of a pixel of weight 1, from differences."""
     least_variance: float
@@ -81,7 +81,7 @@ class PosedFrame:
 
     def under(self, model: ImageModel) -> Self:
         """The same pixels under another model."""
-        return self if model is self.model else self.of(model, self.data)
+        return self if model is self.model else replace(self.of(model, self.data), height=self.height)
 
     def masked(self, image: Array) -> Array:
         """An image with 0 at the missing pixels."""

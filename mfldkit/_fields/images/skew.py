@@ -17,6 +17,7 @@ import math
 import numpy as np
 
 from mfldkit._fields.images.frame_fit import FrameFit
+from mfldkit._fields.images.posing import PosedFrame
 from mfldkit._fields.images.scene import Scene
 from mfldkit._fields.images.stamps import VALUE
 from mfldkit._fields.images.trials import Memory
@@ -64,15 +65,21 @@ def count_ratios(scene: Scene) -> Array:
     weights = scene.pixels.weights[:, windows]
     # Without the spot, its pixels would have no more noise than the darkest of them.
     scales = np.sqrt(weights.max(axis=2, keepdims=True) / (2 * scene.misfit.unit)) * (weights > 0)
-    light = scales * scene.spots[:, 3:].T[..., None] * shapes[..., VALUE]
-    residual = scales * (scene.pixels.data[:, windows] - scene.model[:, windows])
-    return np.asarray(count_gains(light, residual, skew).sum(axis=(0, 2)))
+    light = scene.spots[:, 3:].T[..., None] * shapes[..., VALUE]
+    residual = scene.pixels.data[:, windows] - scene.model[:, windows]
+    photon = _plain_photon_size(scene.frame)
+    if photon:
+        # The fit may have made spots of all stray photons, so the background counts as having one more.
+        others = (scene.light[:, windows] - light).clip(0) + photon / scene.frame.n_present
+        scales /= np.sqrt(1 + scales**2 * photon * others)
+    gains = count_gains(scales * light, scales * residual, photon * scales if photon else skew)
+    return np.asarray(gains.sum(axis=(0, 2)))
 
 
-def count_gains(light: Array, residual: Array, skew: float) -> Array:
+def count_gains(light: Array, residual: Array, skew: Array | float) -> Array:
     """Each pixel's term of the ratio. The lower tail is the shorter one, so there the Gaussian's is safe."""
     gaussian = light * (light + 2 * residual)
-    if not skew:
+    if not np.any(skew):
         return gaussian
     counted = 2 / skew * ((1 / skew + residual + light) * np.log1p(skew * light.clip(0)) - light)
     return np.where(light > 0, counted, gaussian)
@@ -86,10 +93,8 @@ def skewness(scene: Scene) -> float:
     frame = scene.frame
     if not frame.fits_photon_noise or frame.model.is_complex or scene.misfit.is_exact:
         return 0.0
-    present = frame.present
-    if 2 * np.count_nonzero(present == present.min()) > present.size:
-        # Most pixels have no count. The few photons may all have become spots, but their size is plain.
-        return least_step(present) * math.sqrt(scene.pixels.weights.max() / (2 * scene.misfit.unit))
+    if photon := _plain_photon_size(frame):
+        return photon * math.sqrt(scene.pixels.weights.max() / (2 * scene.misfit.unit))
     _, pulls, curvatures = (np.ravel(each) for each in scene.expansion)
     sides = frame.model.sides
     strides = [math.prod(sides[axis + 1 :]) for axis, side in enumerate(sides) if side > 1]
@@ -107,3 +112,9 @@ def skewness(scene: Scene) -> float:
     third = (squares @ sharp) / len(sharp) / (1 - 1 / len(shifts) ** 2)
     skew = float(third / second**1.5)
     return skew if skew > 1 / len(sharp) else 0.0
+
+
+def _plain_photon_size(frame: PosedFrame) -> float:
+    """One count in the image's units, if most pixels have none. Otherwise 0."""
+    present = frame.present
+    return least_step(present) if 2 * np.count_nonzero(present == present.min()) > len(present) else 0.0

@@ -19,7 +19,7 @@ from mfldkit._fields.images.mending import mended_fit
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.movies import Movie, is_dask_array
 from mfldkit._fields.images.stacks import fit_stack
-from mfldkit._fields.images.volumes import require_volume
+from mfldkit._fields.images.volumes import require_depth, require_volume
 from mfldkit._inference.arguments import checked_rule, checked_samples, real_samples
 from mfldkit._inference.outcome import warn_caller
 from mfldkit._support.checks import Array, flag, generator, positive_number, real_array, whole_number
@@ -108,7 +108,8 @@ def deconvolve(
         movie = Movie(image) if stack else None
         data = checked_samples("image", image) if movie is None else np.zeros_like(movie.example)
         data, blur = _in_agreement(data, given_blur, has_channels=bool(channels))
-        if may_be_movie and movie is None and len(blur.widths) == 3:
+        may_be_movie &= movie is None and len(blur.widths) == 3
+        if may_be_movie:
             require_volume(data, None if given_blur is None else blur.widths[0])
         model = ImageModel(
             shape=data.shape,
@@ -134,6 +135,8 @@ def deconvolve(
             known = None
             if given_blur is None:
                 model, shortfalls, known = calibrated(model, data if movie is None else movie, bar.update)
+                if may_be_movie:
+                    require_depth(model.blur.widths)
             if movie is None:
                 mended = mended_fit(model, data, bar.update, known)
                 fields = _image_fields(model, mended.fit)

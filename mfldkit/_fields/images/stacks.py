@@ -27,7 +27,7 @@ from mfldkit._inference.residuals.evidence import pooled
 from mfldkit._support.checks import Array
 from mfldkit._support.progress import progress_bar
 
-_QUICK_GAP_PIXELS = 2**17  # the gaps of a stack this small take seconds
+_QUICK_GAP_PIXELS = 2**17  # the gaps of a stack this small take seconds, or those of an eighth on splines
 _EARLY_ENDS = {NOT_REACHED: "max_time ran out", INTERRUPTED: "Ctrl-C came"}
 _NOT_READ = "not read, because the reader had failed"
 
@@ -93,7 +93,7 @@ def _joined(outcomes: list[Outcome], movie: Movie, model: ImageModel, copies: Fr
     frames = np.repeat(np.arange(len(summaries)), counts)
     is_fitted = np.array([not isinstance(outcome, str) for outcome in outcomes])
     has_spline = any("mended smooth" in summary.review.survey for summary in summaries)
-    is_quick = is_fitted.sum() * model.n_pixels <= _QUICK_GAP_PIXELS and not has_spline
+    is_quick = is_fitted.sum() * model.n_pixels <= _QUICK_GAP_PIXELS / (8 if has_spline else 1)
     proofs = _StackProofs(copies, model, is_fitted, is_quick)
     return {
         **columns,

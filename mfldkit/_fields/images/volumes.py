@@ -17,6 +17,7 @@ _LAG = 3  # of the differences, in pixels
 # Planes this many widths apart, or two thirds of the side if those are not given, share next to no light.
 _FAR_WIDTHS = 6
 _LASTING_CORRELATION = 0.6
+_NO_SPREAD = "no spot spreads from one plane to the next"
 
 
 def require_volume(data: Array, width: float | None) -> None:
@@ -34,14 +35,21 @@ def require_volume(data: Array, width: float | None) -> None:
     own, margin = covariance(0)
     if not own > margin:
         return
-    narrowest = NARROWEST if width is None else width / 2
-    if sum(covariance(1)) < math.exp(-1 / (4 * narrowest**2)) * own:
-        raise ValueError(_message("no spot spreads from one plane to the next"))
+    share = math.exp(-0.5 / (NARROWEST if width is None else width / 2) ** 2)
+    # The least correlation is that of a spot in the middle of a plane. Its neighbours get that share.
+    if sum(covariance(1)) < 2 * share / (1 + 2 * share**2) * own:
+        raise ValueError(_message(_NO_SPREAD))
     far = 2 * len(data) // 3 if width is None else min(math.ceil(_FAR_WIDTHS * width), len(data) - 1)
     if far >= _FAR_WIDTHS * (width or NARROWEST) / 2:
         lasting, margin = covariance(far)
         if lasting - margin > _LASTING_CORRELATION * own:
             raise ValueError(_message(f"its spots do not fade over {far} planes"))
+
+
+def require_depth(widths: Array) -> None:
+    """Raise if the fitted `widths` show that spots do not spread along the first axis alone."""
+    if widths[0] <= NARROWEST < widths[1:].min():
+        raise ValueError(_message(_NO_SPREAD))
 
 
 def _message(symptom: str) -> str:
