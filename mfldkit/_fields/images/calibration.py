@@ -86,7 +86,7 @@ def _surplus(pool: FramePool) -> float:
         return -np.inf
     if _is_at_limit(pool):
         return 0.0
-    skewed = np.concatenate([count_ratios(member.scene) for member in pool.members])
+    skewed = np.concatenate([count_ratios(member.scene, pool.model.level) for member in pool.members])
     return float(np.sum((np.minimum(2 * pool.tests().rises, skewed) - pool.model.level).clip(0)))
 
 

@@ -132,8 +132,9 @@ def _is_flat(scene: Scene) -> bool:
         return False
     floor = scene.model - scene.light
     shape = frame.masked(floor - floor.mean(axis=1, keepdims=True))
-    residual = frame.masked(frame.pixels.data - scene.model)
-    deviation = math.sqrt(np.vdot(residual, residual) / max(scene.misfit.freedom, 1))
+    is_unlit = frame.masked(scene.light**2 <= frame.first_variance)
+    residual = (frame.pixels.data - scene.model) * is_unlit
+    deviation = math.sqrt(np.vdot(residual, residual) / max(is_unlit.sum(), 1))
     gain = count_gains(shape / deviation, residual / deviation, skewness(scene)).sum()
     return bool(gain < _charge(frame.model))
 

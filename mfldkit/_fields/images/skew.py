@@ -47,7 +47,7 @@ def with_sparse_spots(fit: FrameFit, level: float) -> FrameFit:
 def without_photon_spikes(fit: FrameFit, level: float) -> FrameFit:
     """The exact refit without the spots that the skewness of the noise explains."""
     while len(fit) and not is_out_of_time():
-        ratios = count_ratios(fit.scene)
+        ratios = count_ratios(fit.scene, level)
         weak = np.flatnonzero(ratios < level)
         if not len(weak):
             break
@@ -56,8 +56,8 @@ def without_photon_spikes(fit: FrameFit, level: float) -> FrameFit:
     return fit
 
 
-def count_ratios(scene: Scene) -> Array:
-    """Each spot's likelihood ratio, or inf where the loss's own one holds."""
+def count_ratios(scene: Scene, level: float) -> Array:
+    """Each spot's likelihood ratio, or inf where the skewness has no say in whether it reaches `level`."""
     skew = skewness(scene)
     if not skew:
         return np.full(len(scene.spots), np.inf)
@@ -67,13 +67,16 @@ def count_ratios(scene: Scene) -> Array:
     scales = np.sqrt(weights.max(axis=2, keepdims=True) / (2 * scene.misfit.unit)) * (weights > 0)
     light = scene.spots[:, 3:].T[..., None] * shapes[..., VALUE]
     residual = scene.pixels.data[:, windows] - scene.model[:, windows]
+    # The last refit may have counted a misfit as noise. That is no reason for a spot to go, but the stray
+    # photons of a dark frame are, once they are back in the residual.
+    is_tested = count_gains(scales * light, scales * residual, 0.0).sum(axis=(0, 2)) >= level
     photon = _plain_photon_size(scene.frame)
     if photon:
         # The fit may have made spots of all stray photons, so the background counts as having one more.
         others = (scene.light[:, windows] - light).clip(0) + photon / scene.frame.n_present
         scales /= np.sqrt(1 + scales**2 * photon * others)
     gains = count_gains(scales * light, scales * residual, photon * scales if photon else skew)
-    return np.asarray(gains.sum(axis=(0, 2)))
+    return np.where(is_tested | (skew > 1), gains.sum(axis=(0, 2)), np.inf)
 
 
 def count_gains(light: Array, residual: Array, skew: Array | float) -> Array:
