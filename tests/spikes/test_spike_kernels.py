@@ -158,7 +158,7 @@ def test_the_band_of_an_inverse(either_way):
 
 def test_the_order_lists_every_pair_that_overlaps(either_way):
     places = random_spots(np.random.default_rng(0), (7, 17), 40)[:, :3].copy()
-    order, pairs, clusters = bands.band_order(places, 2)
+    order, pairs, clusters = bands.band_order(places, np.ones(40), 2)
     is_near = np.linalg.norm(places[order, None] - places[order], axis=2) <= 1
     assert sorted(pairs.tolist()) == np.argwhere(np.triu(is_near)).tolist()
     assert (clusters[pairs[:, 0]] == clusters[pairs[:, 1]]).all() and (np.diff(clusters) >= 0).all()
@@ -278,6 +278,9 @@ FITS = {
     "no spots": lambda: mk.deconvolve(crowded(7, (20, 20), 0), 1.2),
     "signs": lambda: mk.deconvolve(
         crowded(9, (20, 20), 2) - crowded(10, (20, 20), 2), 1.2, nonnegative=False
+    ),
+    "sizes": lambda: mk.deconvolve(
+        crowded(11, (24, 24), 0) + spots((24, 24), [[6, 6], [16, 15]], [90, 90], [[[1]], [[2]]])
     ),
     "depths": lambda: mk.deconvolve(crowded(8, (20, 20), 2), psf=PLANES, depths=[-1, 0, 1]),
 }

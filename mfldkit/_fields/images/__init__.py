@@ -1,6 +1,7 @@
 """Spots in images and movies. They are chosen by _inference/selection.py, on compiled kernels.
 
     spots         `deconvolve`, its checks, and what it builds: model, with blurs and backgrounds
+    polarity      dark objects on a bright field
     mending       one frame, put right: without bad_pixels, on the background that flexibility chooses
     frames        one frame from its pixels (posing) to its table (fits); review, spot_tests, causes test it
       skew          the test that small counts add
@@ -10,7 +11,8 @@
       weights       photon noise, whose model is in noise
       scene         one model of a frame, which refit moves by the steps of joint and bands
       stamps        spots on their pixels, and normal their equations; optics describes the blur to both
-    pool          frames that share widths (widths); calibration starts it
+    pool          frames that share their widths (widths); calibration starts it
+    sizes         a width for each spot, where one does not do; objects joins such spots into rows
     stacks        a movie's table; movies reads it, frame_jobs fits it, and frame_copies keeps it for its gaps
     volumes       tells a movie from a volume
     compiled      when the kernels are compiled; machine_code keeps them on disk

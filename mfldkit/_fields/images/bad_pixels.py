@@ -148,7 +148,7 @@ def _outlier_deviations(frame: PosedFrame) -> float:
 
 def _shares(frame: PosedFrame) -> list[float]:
     """ρ and ρ². Along a line, any spot is a streak."""
-    share = math.exp(-0.5 / frame.model.blur.widths.min() ** 2)
+    share = math.exp(-0.5 / frame.model.blur.least_width**2)
     return [share, share**2] if sum(side > 2 for side in frame.model.sides) > 1 else [share]
 
 

@@ -13,10 +13,13 @@ from mfldkit._fields.images.compiled import compiled, compiled_instead_of
 from mfldkit._support.checks import Array
 
 
-def band_order(places: Array, axis: int) -> tuple[Array, Array, Array]:
-    """That order, the pairs (i ≤ j) of ranks in it whose `places` are within 1, and each rank's cluster."""
+def band_order(places: Array, reaches: Array, axis: int) -> tuple[Array, Array, Array]:
+    """That order, the pairs (i ≤ j) of ranks in it that overlap, and each rank's cluster.
+
+    Two `places` overlap within the root mean square of their `reaches`, which are at most 1.
+    """
     by_axis = places[:, axis].argsort(kind="stable")
-    pairs, clusters = _overlaps(places[by_axis], axis)
+    pairs, clusters = _overlaps(places[by_axis], reaches[by_axis] ** 2, axis)
     by_cluster = clusters.argsort(kind="stable")
     return by_axis[by_cluster], by_cluster.argsort()[pairs], clusters[by_cluster]
 
@@ -30,7 +33,7 @@ def _root(parents: Array, index: int) -> int:
 
 
 @compiled
-def _overlaps(places: Array, axis: int) -> tuple[Array, Array]:
+def _overlaps(places: Array, squares: Array, axis: int) -> tuple[Array, Array]:
     parents = np.arange(len(places))
     pairs = np.empty((0, 2), np.int64)
     for _ in range(2):  # the first pass only counts them
@@ -42,7 +45,7 @@ def _overlaps(places: Array, axis: int) -> tuple[Array, Array]:
                 square = 0.0
                 for each in range(3):
                     square += (places[other, each] - places[one, each]) ** 2
-                if square > 1:
+                if 2 * square > squares[one] + squares[other]:
                     continue
                 if len(pairs):
                     pairs[count, 0] = one

@@ -24,6 +24,8 @@ class Blur:
     spline: BlurSpline | None = None
     log_covariance: Array | None = None
     """That of the widths' logarithms, if they were fitted."""
+    size_range: tuple[float, float] | None = None
+    """If each spot has its own size, the least and the greatest factor on `widths`."""
 
     @classmethod
     def measured(cls, spline: BlurSpline) -> "Blur":
@@ -44,6 +46,16 @@ class Blur:
     def sigma_errors(self) -> Array | None:
         """Their standard errors, if they were fitted."""
         return None if self.log_covariance is None else self.widths * np.sqrt(self.log_covariance.diagonal())
+
+    @property
+    def is_given_gaussian(self) -> bool:
+        """Whether it is exact, as no spline or fitted width is."""
+        return self.spline is None and self.log_covariance is None and self.size_range is None
+
+    @property
+    def least_width(self) -> float:
+        """Of any spot, along any axis."""
+        return float(self.widths.min() * (1.0 if self.size_range is None else self.size_range[0]))
 
     @property
     def depths(self) -> Array | None:
@@ -75,6 +87,9 @@ class Blur:
     def extents(self, shape: tuple[int, ...]) -> Array:
         """The box's sides, in units in which spots δ apart have the correlation 1 − δ²/2."""
         extents = shape / (math.sqrt(2) * self.widths)
+        if self.size_range is not None:
+            # The peaks of noise thin out as the size grows. Smaller spots pay for theirs (trials.py).
+            return np.append(extents, 1 / len(shape) - math.log(self.size_range[0]))
         return extents if self.depths is None else np.append(extents, self.depth_extent)
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.movies import Movie
 from mfldkit._fields.images.pool import FramePool
 from mfldkit._fields.images.posing import PosedFrame
+from mfldkit._fields.images.sizes import fits_of_own_sizes
 from mfldkit._fields.images.skew import count_ratios, without_photon_spikes
 from mfldkit._fields.images.start import first_scene
 from mfldkit._fields.images.widths import NARROWEST, WIDEST_SHARE, first_width
@@ -28,6 +29,10 @@ _MOST_POOLED_FRAMES = 64
 _MOST_POOLED_PIXELS = 2**19
 _FIRST_EXCESS = 1.15  # a width that starts too large comes down by itself
 _SMALLEST_SIDE = 5
+
+
+_Fits: TypeAlias = tuple[FramePool, list[FrameFit]]
+"""Some frames under one width, and under a size for each spot if that is better."""
 
 
 class Calibration(NamedTuple):
@@ -54,30 +59,31 @@ def calibrated(model: ImageModel, images: Array | Movie, on_round: Callable[[], 
     free = replace(model, rule=replace(model.rule, count=None, penalty=None))
     is_final = not isinstance(images, Movie) and free.rule == model.rule
     with time_limit(seconds_left() / (1 if is_final else 2)):
+        may_have_sizes = free.rule == model.rule  # a count or a penalty is for spots, and not for objects
         if isinstance(images, Movie):
-            pool = _lit_pool(free, images, on_round)
+            pool, sized = _lit_pool(free, images, on_round, may_have_sizes)
         else:
-            pool = _pool(free, [images], on_round)
+            pool, sized = _pool(free, [images], on_round, may_have_sizes)
         shortfalls = ["max_time cut the fit of sigma short"] if is_out_of_time() else []
-        model = model.with_blur(_fitted_blur(pool, shortfalls))
-    return Calibration(model, shortfalls, pool.members[0] if is_final else None)
+        blur = sized[0].scene.optics.blur if sized else _fitted_blur(pool, shortfalls)
+    return Calibration(model.with_blur(blur), shortfalls, (sized or pool.members)[0] if is_final else None)
 
 
-def _lit_pool(model: ImageModel, movie: Movie, on_round: Callable[[], object]) -> FramePool:
+def _lit_pool(model: ImageModel, movie: Movie, on_round: Callable[[], object], may_have_sizes: bool) -> _Fits:
     """The first lot of frames whose spots are no false alarms, or else the one that comes nearest."""
     count = int(np.clip(_MOST_POOLED_PIXELS // model.n_pixels, 1, _MOST_POOLED_FRAMES))
     best = None
     for frames in filter(None, movie.samples(count)):
-        pool = _pool(model, [frame.reshape(model.shape) for frame in frames], on_round)
-        if is_out_of_time():
-            return pool
+        pool, sized = _pool(model, [frame.reshape(model.shape) for frame in frames], on_round, may_have_sizes)
+        if sized or is_out_of_time():
+            return pool, sized
         if best is None or _surplus(pool) > _surplus(best):
             best = pool
         if _surplus(best) > best.model.level:
             break
     if best is None:
         raise ValueError("sigma cannot be fitted, because no frame is sound; give sigma")
-    return best
+    return best, []
 
 
 def _surplus(pool: FramePool) -> float:
@@ -90,7 +96,9 @@ def _surplus(pool: FramePool) -> float:
     return float(np.sum((np.minimum(2 * pool.tests().rises, skewed) - pool.model.level).clip(0)))
 
 
-def _pool(model: ImageModel, images: list[Array], on_round: Callable[[], object]) -> FramePool:
+def _pool(
+    model: ImageModel, images: list[Array], on_round: Callable[[], object], may_have_sizes: bool
+) -> _Fits:
     """Which pixels are hot, and which light is background, depends on the widths. So it may take two fits."""
     frames = [without_bad_pixels(PosedFrame.of(model, image), Counter()) for image in images]
     guess = np.array(
@@ -103,8 +111,9 @@ def _pool(model: ImageModel, images: list[Array], on_round: Callable[[], object]
     pool = _chosen(
         selection, FramePool.start(first_scene_on_best_background(frame.under(model)) for frame in frames)
     )
-    if is_out_of_time() or not (len(pool) or len(images) == 1):
-        return pool
+    sized = fits_of_own_sizes(model, pool, on_round) if may_have_sizes else []
+    if sized or pool.is_carpet or is_out_of_time() or not (len(pool) or len(images) == 1):
+        return pool, sized
 
     # If no spot is left, the narrowest may have passed for hot pixels.
     model = _with_open_widths(model, pool.widths if len(pool) else np.full(len(guess), NARROWEST))
@@ -114,11 +123,10 @@ def _pool(model: ImageModel, images: list[Array], on_round: Callable[[], object]
         for image, member in zip(images, pool.members, strict=True)
     ]
     if is_out_of_time() or list(map(_treatment, frames)) == list(map(_treatment, earlier)):
-        return pool
-    return _chosen(
-        selection,
-        FramePool.start(first_scene(frame.under(frame.model.with_blur(model.blur))) for frame in frames),
-    )
+        return pool, []
+    scenes = (first_scene(frame.under(frame.model.with_blur(model.blur))) for frame in frames)
+    pool = _chosen(selection, FramePool.start(scenes))
+    return pool, fits_of_own_sizes(model, pool, on_round) if may_have_sizes else []
 
 
 def _with_open_widths(model: ImageModel, widths: Array) -> ImageModel:

@@ -48,11 +48,15 @@ def image_findings(survey: Survey, rule: SelectionRule, blur: Blur) -> tuple[Fin
         causes.extreme_samples,
     ]
     seen = Symptoms(survey, rule, _WORDS)
-    return *(blur.findings() or causes.findings_from(seen, in_order)), *_mended(seen)
+    return *(blur.findings() or causes.findings_from(seen, in_order)), *_mended(seen, blur)
 
 
-def _mended(seen: Symptoms) -> Iterator[Finding]:
+def _mended(seen: Symptoms, blur: Blur) -> Iterator[Finding]:
     """In a stack, the counts are those of all frames."""
+    if blur.size_range is not None:
+        cause = "the objects differ in size, or have wings"
+        done = "each is one row, with a width of its own"
+        yield Finding("sizes", "no one Gaussian fits all objects", cause, done, is_mended=True)
     for kind, (symptom, cause) in _BAD_PIXELS.items():
         if count := seen[f"mended {kind}"].count:
             done = "they were left out of the fit"

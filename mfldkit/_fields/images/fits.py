@@ -23,8 +23,12 @@ class SpotTable(AtomTable):
     """Each spot's total light, in the shape of `amplitudes`, with any part that falls outside the image."""
     local_backgrounds: Array | None = None
     """The background at each spot's pixel, without `offset`."""
+    widths: Array | None = None
+    """Each object's σ in pixels, if no one width fits them all, and otherwise None."""
+    width_errors: Array | None = None
+    """Their standard errors."""
     sigma: Array | None = None
-    """The Gaussian blur's width along each axis, as given or as fitted; None for a measured blur."""
+    """The blur's width on each axis: given, fitted or the median of `widths`. None for a measured blur."""
     sigma_errors: Array | None = None
     """Their standard errors if they were fitted, and otherwise None."""
     _n_axes: int = 0
@@ -34,7 +38,8 @@ class SpotTable(AtomTable):
 
     def _columns(self) -> dict[str, Array]:
         columns = super()._columns()
-        for name, values in {"flux": self.fluxes, "local_background": self.local_backgrounds}.items():
+        optional = {"flux": self.fluxes, "local_background": self.local_backgrounds}
+        for name, values in (optional | {"width": self.widths, "width_error": self.width_errors}).items():
             if values is not None:
                 columns |= split_columns(name, values)
         return columns
@@ -48,7 +53,7 @@ class SpotTable(AtomTable):
     def to_frame(self, pixel_size: Any = None) -> Any:
         """The table as a pandas DataFrame.
 
-        With `pixel_size`, one length or one for each axis, positions and their errors are in its units.
+        With `pixel_size`, one length or one for each axis, positions, widths and errors are in its units.
         A depth keeps the units of `depths`.
         """
         columns = self._columns()
@@ -61,6 +66,8 @@ class SpotTable(AtomTable):
         factors = np.ones(self.positions.shape[1])
         factors[:n_axes] = sizes
         columns |= split_columns("position", self.positions * factors)
+        for name in {"width", "width_error"} & columns.keys():
+            columns[name] = columns[name] * np.prod(factors) ** (1 / n_axes)
         return data_frame(columns | split_columns("position_error", self.position_errors * factors))
 
 

@@ -50,8 +50,13 @@ def fit_on_best_background(
 ) -> FrameFit:
     """The spots, on the background of `fit.scene.frame.model`. One fit of these pixels may be `known`."""
     model = frame.model
+    # A fit with sizes has had its choice of background.
+    if known is not None and (not model.has_open_background or model.optics.has_sizes or is_out_of_time()):
+        return known
+    if known is not None and known.scene.frame.model.is_smooth and known.scene.is_carpet:
+        return known
     if not model.has_open_background:
-        return fit_frame(frame, on_round) if known is None else known
+        return fit_frame(frame, on_round)
     if model.rule.count is not None or model.rule.penalty is not None:
         return fit_frame(_on_background_of_all_spots(frame), on_round)
 
@@ -70,10 +75,10 @@ def fit_on_best_background(
         if wanted[0] not in fits:
             trial = fit_frame(frame.under(choices[wanted[0]]), on_round)
             if is_out_of_time():  # its spots may never have been tested
-                return min(fits.values(), key=_criterion, default=trial)
+                return min(fits.values(), key=criterion, default=trial)
             fits[wanted[0]] = trial
         best = min(
-            fits, key=lambda index: (index > 0 and _is_flat(fits[index].scene), _criterion(fits[index]))
+            fits, key=lambda index: (index > 0 and _is_flat(fits[index].scene), criterion(fits[index]))
         )
         wanted = [index for index in _rivals(fits[best].scene, choices, best) if index not in fits]
     return fits[best]
@@ -88,7 +93,8 @@ def first_scene_on_best_background(frame: PosedFrame) -> Scene:
         scene = first_scene(frame)
         if not _has_long_waves(scene, is_rough=True):
             return scene
-    return first_scene(fit_on_best_background(frame).scene.frame)
+    choices = _choices(frame)
+    return first_scene(frame.under(next((choice for choice in choices if choice.is_smooth), choices[-1])))
 
 
 def _on_background_of_all_spots(frame: PosedFrame) -> PosedFrame:
@@ -97,7 +103,7 @@ def _on_background_of_all_spots(frame: PosedFrame) -> PosedFrame:
     free = frame.under(replace(frame.model, rule=replace(rule, count=None, penalty=None)))
     if free.misfit(0.0, 0).freedom < LEAST_FREEDOM:
         return frame
-    best = first_scene_on_best_background(free).frame.model
+    best = fit_on_best_background(free).scene.frame.model
     return frame.under(replace(best, rule=rule))
 
 
@@ -120,9 +126,10 @@ def _choices(frame: PosedFrame) -> list[ImageModel]:
     return choices
 
 
-def _criterion(fit: FrameFit) -> float:
+def criterion(fit: FrameFit) -> float:
+    """In χ². Of fits to the same pixels, the best has the least."""
     model = fit.scene.frame.model
-    return 2 * negative_log_likelihood(fit.scene) + model.level * len(fit) + _charge(model)
+    return 2 * negative_log_likelihood(fit.scene) + model.level * len(fit) + background_charge(model)
 
 
 def _is_flat(scene: Scene) -> bool:
@@ -136,17 +143,19 @@ def _is_flat(scene: Scene) -> bool:
     residual = (frame.pixels.data - scene.model) * is_unlit
     deviation = math.sqrt(np.vdot(residual, residual) / max(is_unlit.sum(), 1))
     gain = count_gains(shape / deviation, residual / deviation, skewness(scene)).sum()
-    return bool(gain < _charge(frame.model))
+    return bool(gain < background_charge(frame.model))
 
 
-def _charge(model: ImageModel) -> float:
+def background_charge(model: ImageModel) -> float:
     """In χ². Even a long movie of noise has no frame that earns it."""
     n_further = (len(model.basis) - 1) * model.n_parts
-    return float(chdtri(n_further, _HARDLY_EVER)) if n_further else 0.0
+    return float(chdtri(n_further, _HARDLY_EVER)) if n_further > 0 else 0.0
 
 
 def _rivals(scene: Scene, choices: list[ImageModel], index: int) -> list[int]:
     """The indices of the choices that may beat the scene, which has that `index`, the likeliest first."""
+    if scene.frame.model.is_smooth and scene.is_carpet:
+        return []
     _, pulls, curvatures = scene.expansion
     floor = scene.model - scene.light
     target = pulls + curvatures * (floor - floor.mean(axis=1, keepdims=True))
@@ -155,7 +164,7 @@ def _rivals(scene: Scene, choices: list[ImageModel], index: int) -> list[int]:
         """To second order and up to a constant, minus the criterion while the spots stay as they are."""
         products = model.basis.products(target).ravel()
         factor = banded_cholesky(gram_band(model.basis, curvatures), LEAST_DAMPING)
-        return products @ solve_banded(factor, products) / (2 * scene.misfit.unit) - _charge(model)
+        return products @ solve_banded(factor, products) / (2 * scene.misfit.unit) - background_charge(model)
 
     promises = np.array([promise(model) for model in choices])
     # A refit, or a spot that comes or goes, may gain about one more level.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from mfldkit._fields.images.overlaps import is_cancelling, wald_rises
 from mfldkit._fields.images.refit import refitted
 from mfldkit._fields.images.scene import Scene, noise_share
 from mfldkit._fields.images.trials import CHANGE, Memory
-from mfldkit._fields.images.weights import is_correlated, reweighted
+from mfldkit._fields.images.weights import confusion, is_correlated, reweighted
 from mfldkit._inference.misfit import Misfit
 from mfldkit._inference.protocol import AtomTests
 from mfldkit._support.checks import Array
@@ -74,12 +75,19 @@ class FrameFit:
         return AtomTests(rises, is_cancelling(self.scene, rises))
 
     def with_newcomers(self, cost: float, most: int) -> Self:
+        cost *= self._confusion
         fit = self.with_scene(*trials.with_newcomers(self.scene, self.memory, cost, most))
         # Spots that cost nothing fit the noise, and leave room for more only once the background has sunk.
         return fit if cost or fit is self else fit.refitted()
 
     def without(self, turns: Array, costs: Array, added: Array | float = 0.0) -> Self:
-        return self.with_scene(*trials.without(self.scene, self.memory, turns, costs, added))
+        return self.with_scene(
+            *trials.without(self.scene, self.memory, turns, costs * self._confusion, added)
+        )
+
+    @cached_property
+    def _confusion(self) -> float:
+        return confusion(self.scene) if self.scene.optics.has_sizes else 1.0
 
     def rivals(self) -> Iterator[Self]:
         return iter(())

@@ -8,6 +8,7 @@ import numpy as np
 
 from mfldkit._fields.images.frame_fit import FrameFit
 from mfldkit._fields.images.model import ImageModel
+from mfldkit._fields.images.objects import objects
 from mfldkit._fields.images.overlaps import close_pairs, wald_rises
 from mfldkit._fields.images.posing import PosedFrame
 from mfldkit._fields.images.scene import Scene
@@ -59,8 +60,8 @@ def _unweighted_misfit(scene: Scene) -> Misfit:
 
 def spot_columns(model: ImageModel, fit: FrameFit) -> dict[str, Array]:
     """The fields of a `SpotTable` that have a row for each spot, the brightest first."""
-    scene = fit.scene
-    count = len(fit)
+    scene = objects(fit.scene) if fit.scene.optics.has_sizes else fit.scene
+    count = len(scene.spots)
     dim = 3 - scene.optics.first
     is_unresolved = np.zeros(count, bool)
     if is_out_of_time() and count > _QUICK_SPOTS:
@@ -73,15 +74,16 @@ def spot_columns(model: ImageModel, fit: FrameFit) -> dict[str, Array]:
         if model.blur.log_covariance is not None:
             covariances += WidthProfile.of(scene).added_covariances(model.blur.log_covariance)
 
-    positions, amplitudes = fit.atoms()
+    positions, amplitudes = fit.with_scene(scene).atoms()
     variances = covariances.diagonal(0, 1, 2)
     position_errors = scene.optics.position_errors(np.sqrt(variances[:, :dim]))
     amplitude_variances = variances[:, dim:]
     if model.is_complex:
         amplitude_variances = _size_variances(scene.spots[:, 3:], covariances[:, dim:, dim:])
-    border = np.where(np.arange(dim) < len(model.sides), _BORDER_PIXELS, 0.0)
+    border = np.where(np.arange(positions.shape[1]) < len(model.sides), _BORDER_PIXELS, 0.0)
     pixels = np.ravel_multi_index(np.rint(positions.T[: len(model.sides)]).astype(int), model.sides, "clip")
-    floor = scene.model[:, pixels] - scene.light[:, pixels]
+    floor = fit.scene.model[:, pixels] - fit.scene.light[:, pixels]
+    sizes = scene.optics.sizes(scene.spots)
     columns = {
         "positions": positions,
         "amplitudes": amplitudes,
@@ -89,9 +91,12 @@ def spot_columns(model: ImageModel, fit: FrameFit) -> dict[str, Array]:
         "amplitude_errors": model.gain * np.sqrt(amplitude_variances).reshape(amplitudes.shape),
         "on_border": is_near_bounds(model.manifold, positions, position_errors, border).any(axis=1),
         "unresolved": is_unresolved,
-        "fluxes": (amplitudes.T * model.blur.totals(positions)).T,
+        "fluxes": (amplitudes.T * model.blur.totals(positions) * sizes ** len(model.sides)).T,
         "local_backgrounds": model.joined(model.gain * floor.T),
     }
+    if scene.optics.has_sizes:
+        widths = sizes * model.blur.widths[0]
+        columns |= {"widths": widths, "width_errors": widths * np.sqrt(variances[:, 0])}
     order = (-(scene.spots[:, 3:] ** 2).sum(axis=1)).argsort(kind="stable")
     return {name: column[order] for name, column in columns.items()}
 
@@ -114,6 +119,7 @@ def empty_columns(model: ImageModel) -> dict[str, Array]:
         **dict.fromkeys(["positions", "position_errors"], points),
         **dict.fromkeys(["amplitudes", "fluxes", "local_backgrounds"], amplitudes),
         **dict.fromkeys(["on_border", "unresolved"], np.zeros(0, bool)),
+        **dict.fromkeys(["widths", "width_errors"] if model.optics.has_sizes else [], np.zeros(0)),
         "amplitude_errors": amplitudes.real,
     }
 

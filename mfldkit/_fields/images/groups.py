@@ -20,6 +20,7 @@ from mfldkit._fields.images.stamps import (
     expand_loss,
     list_pixels,
     paint,
+    size_of,
     stamped,
     window_corner,
 )
@@ -49,7 +50,7 @@ class Trials(NamedTuple):
     """(k, 3 + q), with those that are absent."""
     is_present: Array
     keys: Array
-    """The spots' places along one axis when they were sorted by those, in widths."""
+    """The spots' places along one axis when they were sorted by those, in the largest widths."""
     least_gain: float
     """A refit ends when a step promises less than this."""
 
@@ -57,8 +58,19 @@ class Trials(NamedTuple):
 class _Patch(NamedTuple):
     """The pixels that a group reaches, and their model without the group."""
 
+    stencil: Stencil
     pixels: Pixels
     rest: Array
+
+
+@compiled
+def _square_distance(stencil: Stencil, one: Array, other: Array) -> float:
+    """Between two spots, in their widths. A depth or a size parts no spots."""
+    square = 0.0
+    for axis in range(3):
+        if stencil.sides[axis] > 1:
+            square += ((one[axis] - other[axis]) / stencil.widths[axis]) ** 2
+    return 2 * square / (size_of(stencil, one) ** 2 + size_of(stencil, other) ** 2)
 
 
 @compiled
@@ -74,11 +86,10 @@ def _group(trials: Trials, own: int) -> tuple[Array, Array]:
     for other in range(first, len(spots)):
         if keys[other] - keys[own] > _GROUP_RADIUS:
             break
-        square = 0.0
-        for axis in range(3):
-            if stencil.sides[axis] > 1:  # a depth parts no spots
-                square += ((spots[other, axis] - spots[own, axis]) / stencil.widths[axis]) ** 2
-        if other == own or not trials.is_present[other] or square > _GROUP_RADIUS**2:
+        if other == own or not trials.is_present[other]:
+            continue
+        square = _square_distance(stencil, spots[other], spots[own])
+        if square > _GROUP_RADIUS**2:
             continue
         rank = count
         while rank > 0 and squares[rank - 1] > square:
@@ -106,8 +117,22 @@ def _gathered(image: Array, places: Array) -> Array:
 
 
 @compiled
+def _wide_enough(stencil: Stencil, box: Array, group: Array) -> Stencil:
+    """The stencil with windows for the group's largest spot, even after a step in its size."""
+    if not stencil.has_sizes:
+        return stencil
+    size = 0.0
+    for index in range(len(group)):
+        size = max(size, size_of(stencil, group[index]) * math.exp(stencil.widths[stencil.first]))
+    down = min(2 * round(stencil.sides[1] // 2 * size) + 1, box[1, 1])
+    across = min(2 * round(stencil.sides[2] // 2 * size) + 1, box[1, 2])
+    return Stencil(stencil[0], stencil[1], stencil[2], (1, down, across), *stencil[4:])
+
+
+@compiled
 def _patch(trials: Trials, group: Array) -> _Patch:
-    stencil, frame = trials.stencil, trials.pixels
+    frame = trials.pixels
+    stencil = _wide_enough(trials.stencil, frame.box, group)
     box = np.empty((2, 3), np.int64)
     for axis in range(3):
         first = frame.box[1, axis]
@@ -123,12 +148,13 @@ def _patch(trials: Trials, group: Array) -> _Patch:
     rest = _gathered(trials.model, places)
     paint(stamped(stencil, box, group), group, -1.0, rest)
     pixels = Pixels(box, _gathered(frame.data, places), _gathered(frame.weights, places), frame.is_poisson)
-    return _Patch(pixels, rest)
+    return _Patch(stencil, pixels, rest)
 
 
 @compiled
-def _linearised(stencil: Stencil, patch: _Patch, group: Array) -> tuple[float, Array, Array]:
+def _linearised(patch: _Patch, group: Array) -> tuple[float, Array, Array]:
     """The loss, minus its gradient, and the Gauss-Newton matrix as a band."""
+    stencil = patch.stencil
     stamps = stamped(stencil, patch.pixels.box, group)
     model = patch.rest.copy()
     paint(stamps, group, 1.0, model)
@@ -175,7 +201,7 @@ def _step(stencil: Stencil, group: Array, pulls: Array, band: Array, damping: fl
 @compiled
 def _refitted(trials: Trials, patch: _Patch, group: Array, target: float) -> tuple[float, Array]:
     """The loss and the group once a step promises too little, or once `target` is out of reach."""
-    value, pulls, band = _linearised(trials.stencil, patch, group)
+    value, pulls, band = _linearised(patch, group)
     damping = FIRST_DAMPING
     for _ in range(MOST_STEPS):
         step, promises = _step(trials.stencil, group, pulls, band, damping)
@@ -184,7 +210,7 @@ def _refitted(trials: Trials, patch: _Patch, group: Array, target: float) -> tup
         if not promise > trials.least_gain or is_hopeless or damping > MOST_DAMPING:
             break
         trial = moved(trials.stencil, group, step)
-        trial_value, trial_pulls, trial_band = _linearised(trials.stencil, patch, trial)
+        trial_value, trial_pulls, trial_band = _linearised(patch, trial)
         if trial_value < value:
             value, pulls, band, group = trial_value, trial_pulls, trial_band, trial
             damping /= DAMPING_FACTOR
@@ -194,10 +220,10 @@ def _refitted(trials: Trials, patch: _Patch, group: Array, target: float) -> tup
 
 
 @compiled
-def _replace(trials: Trials, members: Array, old: Array, new: Array) -> None:
+def _replace(trials: Trials, patch: _Patch, members: Array, old: Array, new: Array) -> None:
     """Put `new` in the place of the group `old`, whose last spot it may lack."""
-    paint(stamped(trials.stencil, trials.pixels.box, old), old, -1.0, trials.model)
-    paint(stamped(trials.stencil, trials.pixels.box, new), new, 1.0, trials.model)
+    paint(stamped(patch.stencil, trials.pixels.box, old), old, -1.0, trials.model)
+    paint(stamped(patch.stencil, trials.pixels.box, new), new, 1.0, trials.model)
     trials.is_present[members[-1]] = len(new) == len(old)
     for rank in range(len(new)):
         for part in range(new.shape[1]):
@@ -220,7 +246,7 @@ def try_in(trials: Trials, turns: Array, costs: Array) -> None:
         cost = costs[own]
 
         # The score test: what would its amplitudes gain, if the neighbours made room?
-        value, pulls, band = _linearised(stencil, patch, group)
+        value, pulls, band = _linearised(patch, group)
         step, promises = _step(stencil, group, pulls, band, FIRST_DAMPING)
         if not _OPTIMISM * promises[-1] > cost or not (stencil.is_signed or step[-1, -1] > 0):
             continue
@@ -236,7 +262,7 @@ def try_in(trials: Trials, turns: Array, costs: Array) -> None:
             start[-1, part] = step[-1, part - stencil.first]
         value_with, with_it = _refitted(trials, patch, start, value - cost)
         if value_with < value - cost:
-            _replace(trials, members, group, with_it)
+            _replace(trials, patch, members, group, with_it)
 
 
 @compiled
@@ -249,7 +275,7 @@ def try_out(trials: Trials, turns: Array, costs: Array) -> None:
         target = value + costs[own]
         value_without, without = _refitted(trials, patch, _merged(trials.stencil, with_it), target)
         if value_without < target:
-            _replace(trials, members, group, without)
+            _replace(trials, patch, members, group, without)
 
 
 @compiled
@@ -258,9 +284,7 @@ def _merged(stencil: Stencil, group: Array) -> Array:
     others = group[:-1].copy()
     if not len(others):
         return others
-    square = 0.0
-    for axis in range(3):
-        square += ((group[-1, axis] - group[0, axis]) / stencil.widths[axis]) ** 2
+    square = _square_distance(stencil, group[-1], group[0])
     given = 0.0
     total = 0.0
     for part in range(3, group.shape[1]):

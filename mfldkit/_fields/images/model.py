@@ -114,6 +114,8 @@ class ImageModel:
     def basis(self) -> Background:
         """The background's columns."""
         widths = self.knot_share * self.blur.widths
+        if self.blur.size_range is not None:  # the largest spots must not pass for background
+            widths = widths * self.blur.size_range[1] / 2
         return checked_background(self.background, self.background_scale, self.sides, widths)
 
     def weights(self, data: Array) -> Array:

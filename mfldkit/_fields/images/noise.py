@@ -47,11 +47,21 @@ class Growth(NamedTuple):
     rate: float = 0.0
     freedom: float = math.inf
     """The degrees of freedom on the spots, from which it was estimated."""
+    has_misfit: bool = False
+    """Whether the brightest spots leave more than that."""
+
+
+WHITE = Growth()
 
 
 def median(values: Array) -> float:
     """The middle one of at least one value."""
     return float(np.partition(values, len(values) // 2)[len(values) // 2])
+
+
+def robust_variance(squares: Array) -> float:
+    """From the median of some squares of noise. For dark counts that is 0, so then from their mean."""
+    return float(median(squares) / _MEDIAN_SQUARE or squares.mean())
 
 
 def difference_variance(data: Array, weights: Array, blur: Array) -> float:
@@ -68,25 +78,26 @@ def difference_variance(data: Array, weights: Array, blur: Array) -> float:
     squares = squares[squares >= 0]
     if not len(squares):
         return math.inf
-    # Most differences of dark counts are 0, and yet they are noisy.
-    typical = median(squares) / _MEDIAN_SQUARE or squares.mean()
-    return float(typical / math.comb(2 * _DIFFERENCE_ORDER, _DIFFERENCE_ORDER))
+    return float(robust_variance(squares) / math.comb(2 * _DIFFERENCE_ORDER, _DIFFERENCE_ORDER))
 
 
-def variance_growth(light: Array, residual: Array, n_pixels: int, n_unknowns: int) -> Growth:
-    """It is 0 if it may well be 0. The `light` and the `residual` are 0 where missing."""
+def variance_growth(light: Array, residual: Array, heights: Array, n_pixels: int, n_unknowns: int) -> Growth:
+    """White, if it may well be. `light` and `residual` are 0 where missing, and the spots have `heights`."""
     light, squares, unlit_squares = _lit_part(light.ravel(), residual.ravel())
     total = float(light.sum())
     if not total:
-        return Growth()
-    is_bright = light > max(_BRIGHT_SHARE * (light @ light) / total, total / n_pixels)
+        return WHITE
+    least_bright = max(_BRIGHT_SHARE * (light @ light) / total, total / n_pixels)
+    is_bright = light > least_bright
 
-    # The fitted unknowns take their degrees of freedom from the pixels in proportion to their light.
+    # The fitted unknowns take their degrees of freedom from the pixels that their spots light.
     n_bright = np.count_nonzero(is_bright)
-    bright_freedom = n_bright - n_unknowns * float(light @ is_bright) / total
+    bright_freedom = n_bright - n_unknowns * min(
+        light @ is_bright / total, np.count_nonzero(heights > least_bright) / max(len(heights), 1)
+    )
     dark_freedom = n_pixels - n_unknowns - bright_freedom
     if min(bright_freedom, dark_freedom) < _LEAST_FREEDOM:
-        return Growth()
+        return WHITE
     shares = light / light.max()
 
     @functools.cache
@@ -103,7 +114,7 @@ def variance_growth(light: Array, residual: Array, n_pixels: int, n_unknowns: in
     highest = math.log(_HIGHEST_RATIO)
     for largest in _LARGEST_SQUARES:
         if not excess(0.0, largest) > least_excess:
-            return Growth()
+            return WHITE
         # An excess that is barely significant is mostly chance, so that part is kept (Breiman's garrote).
         given = largest, least_excess**2 / excess(0.0, largest)
         root = brentq(excess, 0, highest, given, xtol=1e-2) if excess(highest, *given) < 0 else highest

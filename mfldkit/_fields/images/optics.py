@@ -15,6 +15,8 @@ from mfldkit._support.checks import Array
 _FILTER_SHARE = 0.01
 # Spots are sought at depths whose normalised blurs are about this far apart.
 _DEPTH_SPACING = 0.4
+# In the logarithm: the most by which one step changes a size, and by which a filter misses it.
+_SIZE_STEP = 0.3
 
 
 class MatchedFilter(NamedTuple):
@@ -22,6 +24,7 @@ class MatchedFilter(NamedTuple):
 
     factors: list[Array]
     depth: float
+    """Its first coordinate, if that is a depth or a size, and otherwise 0."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Optics:
     blur: Blur
     sides: tuple[int, ...]
     is_signed: bool
-    _stencils: dict[int, Stencil] = field(default_factory=dict, init=False)
+    _stencils: dict[tuple[int, int], Stencil] = field(default_factory=dict, init=False)
 
     @cached_property
     def box(self) -> Array:
@@ -51,35 +54,44 @@ class Optics:
     @cached_property
     def first(self) -> int:
         """The first of a spot's three coordinates that is fitted."""
-        return 3 - len(self.sides) - (self.blur.depths is not None)
+        return 3 - len(self.sides) - (self.blur.depths is not None or self.has_sizes)
+
+    @cached_property
+    def has_sizes(self) -> bool:
+        """Whether that coordinate is the logarithm of the spot's size."""
+        return self.blur.size_range is not None
+
+    def sizes(self, spots: Array) -> Array:
+        """Each spot's factor on the blur's widths."""
+        return np.exp(spots[:, self.first]) if self.has_sizes else np.ones(len(spots))
 
     def positions(self, spots: Array) -> Array:
         """The coordinates of spots as the user knows them, (k, D)."""
         if self.blur.spline is None or self.blur.depths is None:
-            return spots[:, self.first : 3]
+            return spots[:, 3 - len(self.sides) : 3]
         intercept, slope = self.blur.spline.depth_scale
         return np.c_[spots[:, 1:3], ((spots[:, 0] - intercept) / slope).clip(*self.blur.depths[[0, -1]])]
 
     def position_errors(self, errors: Array) -> Array:
         """Likewise for the standard errors of the fitted coordinates."""
         if self.blur.spline is None or self.blur.depths is None:
-            return errors
+            return errors[:, -len(self.sides) :]
         return np.c_[errors[:, 1:], errors[:, 0] / self.blur.spline.depth_scale[1]]
 
     def coordinates(self, positions: Array) -> Array:
         """The inverse of `positions`, (k, 3)."""
         if self.blur.spline is None or self.blur.depths is None:
-            return np.c_[np.zeros((len(positions), self.first)), positions]
+            return np.c_[np.zeros((len(positions), 3 - len(self.sides))), positions]
         intercept, slope = self.blur.spline.depth_scale
         return np.c_[intercept + slope * positions[:, 2], positions[:, :2]]
 
-    def stencil(self, share: float) -> Stencil:
-        """The blur, cut off where it is below that share of its height, rounded down to a power of 2."""
-        exponent = math.floor(math.log2(share))
-        if exponent not in self._stencils:
-            sides = np.minimum(self._window(2.0**exponent), self.shape).tolist()
-            self._stencils[exponent] = self._whole._replace(sides=tuple(sides))
-        return self._stencils[exponent]
+    def stencil(self, share: float, size: float = 1.0) -> Stencil:
+        """The blur at that size, cut off where it is below that share of its height, or a little further."""
+        exponent, eighths = key = math.floor(math.log2(share)), math.ceil(8 * size)
+        if key not in self._stencils:
+            sides = np.minimum(self._window(2.0**exponent, eighths / 8), self.shape).tolist()
+            self._stencils[key] = self._whole._replace(sides=tuple(sides))
+        return self._stencils[key]
 
     def overlaps(self, stencil: Stencil) -> Array:
         """The distances, (3,), at which two spots have a correlation as low as the stencil's tail."""
@@ -101,8 +113,12 @@ class Optics:
             spreads = [np.average(distances**2, weights=shares**2) for distances, shares in self._envelopes]
             depth_step = (upper[0] - lower[0]) / self._n_depths if self.blur.depths is not None else 1.0
             widths = _triple(np.maximum(np.sqrt(2 * np.array(spreads)), self.blur.widths), depth_step)
+        if self.blur.size_range is not None:
+            lower[self.first], upper[self.first] = map(math.log, self.blur.size_range)
+            widths = _triple(self.blur.widths, _SIZE_STEP)
+        bounds = tuple(lower), tuple(upper)
         return Stencil(
-            self.first, self.is_signed, (1, 1, 1), widths, tuple(lower), tuple(upper), table, centre, steps
+            self.first, self.is_signed, self.has_sizes, (1, 1, 1), widths, *bounds, table, centre, steps
         )
 
     @cached_property
@@ -119,10 +135,10 @@ class Optics:
             envelopes.append((distances, np.moveaxis(shares, axis, 0).reshape(side, -1).max(axis=1)))
         return envelopes
 
-    def _window(self, share: float) -> Array:
+    def _window(self, share: float, size: float) -> Array:
         """The odd sides, (3,), outside which a spot anywhere in the middle pixel is below that share."""
         spline = self.blur.spline
-        radii = self.blur.widths * math.sqrt(-2 * math.log(share))
+        radii = size * self.blur.widths * math.sqrt(-2 * math.log(share))
         if spline is not None:
             for axis, (distances, shares) in enumerate(self._envelopes):
                 # Beyond its last sample a spline rings, and each further one is a quarter of the one before.
@@ -137,20 +153,26 @@ class Optics:
 
     @cached_property
     def filters(self) -> list[MatchedFilter]:
-        """Enough filters to match a spot at any depth."""
-        sides = np.minimum(self._window(_FILTER_SHARE), 2 * self.box[1] - 1)
+        """Enough filters to match a spot at any depth or size."""
+        lower, upper = self._whole.lower[self.first], self._whole.upper[self.first]
+        count = math.ceil((upper - lower) / (2 * _SIZE_STEP)) if self.has_sizes else self._n_depths
+        if not self.has_sizes and self.blur.depths is None:
+            lower = upper = 0.0
+        return [self._filter(depth) for depth in np.linspace(lower, upper, 2 * count + 1)[1::2].tolist()]
+
+    def _filter(self, depth: float) -> MatchedFilter:
+        window = self._window(_FILTER_SHARE, math.exp(depth) if self.has_sizes else 1.0)
+        sides = np.minimum(window, 2 * self.box[1] - 1)
         stencil = self._whole._replace(sides=tuple(sides.tolist()))
-        spots = np.tile([*(sides // 2), 1.0], (self._n_depths, 1))
-        if self.blur.depths is not None:
-            spots[:, 0] = np.linspace(stencil.lower[0], stencil.upper[0], 2 * len(spots) + 1)[1::2]
-        shapes = stamped(stencil, np.array([(0, 0, 0), sides]), spots).shapes[..., VALUE].reshape(-1, *sides)
+        spot = np.array([[*(sides // 2), 1.0]])
+        spot[0, self.first] += depth
+        shape = stamped(stencil, np.array([(0, 0, 0), sides]), spot).shapes[0, :, VALUE].reshape(sides)
         if self.blur.spline is not None:
-            return [
-                MatchedFilter([shape.copy()], depth) for shape, depth in zip(shapes, spots[:, 0], strict=True)
-            ]
+            return MatchedFilter([shape.copy()], depth)
         # A Gaussian's factors are its profiles along the axes.
-        lines = [shapes[0].sum(tuple({0, 1, 2} - {axis}), keepdims=True) for axis in range(self.first, 3)]
-        return [MatchedFilter([line / line.max() for line in lines], 0.0)]
+        axes = range(3 - len(self.sides), 3)
+        lines = [shape.sum(tuple({0, 1, 2} - {axis}), keepdims=True) for axis in axes]
+        return MatchedFilter([line / line.max() for line in lines], depth)
 
     @cached_property
     def height(self) -> float:

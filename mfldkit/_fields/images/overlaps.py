@@ -35,7 +35,9 @@ def close_pairs(scene: Scene) -> tuple[Array, Array]:
     places = scene.spots[:, 3 - len(widths) : 3] / widths
     one, other = pairs[pairs[:, 0] != pairs[:, 1]].T
     # Two Gaussians δ apart have the correlation exp(−δ² / 4).
-    is_close = ((places[one] - places[other]) ** 2).sum(axis=1) < -4 * math.log(CLOSE_CORRELATION)
+    squares = scene.optics.sizes(scene.spots) ** 2
+    reaches = -2 * math.log(CLOSE_CORRELATION) * (squares[one] + squares[other])
+    is_close = ((places[one] - places[other]) ** 2).sum(axis=1) < reaches
     return one[is_close], other[is_close]
 
 

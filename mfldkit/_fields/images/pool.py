@@ -120,7 +120,14 @@ class FramePool:
             turns = turns - len(member)
         return self._with(members)
 
+    @property
+    def is_carpet(self) -> bool:
+        """Whether many spots cover every frame."""
+        return len(self) >= _FEW_SPOTS and all(member.scene.is_carpet for member in self.members)
+
     def rivals(self) -> Iterator[Self]:
+        if self.is_carpet:
+            return
         if len(self) < _FEW_SPOTS or crowded_share(member.scene for member in self.members) > CROWDED_SHARE:
             # Clusters mimic a blur that is too narrow, and one that is too wide swallows blends.
             hop = _HOP if len(self) else 2

@@ -59,7 +59,7 @@ class PosedFrame:
         lowest, highest = float(present.min()), float(present.max())
         height = (highest - lowest) * math.sqrt(heaviest)
         blur = model.blur
-        can_be_exact = blur.spline is None and blur.log_covariance is None and not model.is_smooth
+        can_be_exact = blur.is_given_gaussian and not model.is_smooth
         shape = (model.n_parts, *model.sides)
         return cls(
             model=model,

@@ -83,7 +83,7 @@ def _survey(fit: FrameFit, n_rows: int) -> Survey:
         is_exact=misfit.is_exact or 2 * misfit.value <= frame.least_variance * misfit.freedom,
     )
     survey: Survey = {}
-    if is_inside.any():
+    if is_inside.any() and not scene.optics.has_sizes:
         blur = scene.optics.blur
         spots = positions[is_inside], model.gain * scene.spots[is_inside, 3:]
         survey |= spot_tests(residual, *spots, blur.widths, is_gaussian=blur.spline is None)

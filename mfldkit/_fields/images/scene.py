@@ -10,6 +10,7 @@ import numpy as np
 from mfldkit._fields.images.backgrounds import Background
 from mfldkit._fields.images.bands import band_order
 from mfldkit._fields.images.joint import JointSystem, JointVector
+from mfldkit._fields.images.noise import WHITE, Growth
 from mfldkit._fields.images.normal import add_normal_matrix, held_back, moved, spot_pulls
 from mfldkit._fields.images.optics import Optics
 from mfldkit._fields.images.posing import PosedFrame
@@ -19,6 +20,7 @@ from mfldkit._support.checks import Array, require_memory
 
 # The brightest spot is cut off where it falls to this share of the noise.
 _TAIL = 2e-3
+_CARPET_LAYERS = 1.5
 _BYTES_PER_ENTRY = 32  # the band, its factor and its inverse, and the border with its solution
 
 
@@ -28,8 +30,8 @@ class Weighting:
 
     pixels: Pixels
     basis: Background
-    lit_freedom: float = math.inf
-    """The degrees of freedom from which the noise on the spots was estimated, if it differs from the rest."""
+    growth: Growth = WHITE
+    """That of the noise on faint spots."""
 
     @cached_property
     def gram(self) -> Array:
@@ -86,9 +88,11 @@ class Scene:
 
     def with_spots(self, spots: Array, stencil: Stencil | None = None) -> Self:
         """Other spots, in any order, on the same background."""
-        stencil = stencil or self.stencil
-        places = spots[:, :3] / self.optics.overlaps(stencil)
-        order, pairs, clusters = band_order(places, self.optics.longest_axis)
+        optics = self.optics
+        stencil = stencil or (self._needed_stencil(optics, spots) if optics.has_sizes else self.stencil)
+        sizes = optics.sizes(spots)
+        places = spots[:, :3] / optics.overlaps(stencil)
+        order, pairs, clusters = band_order(places, sizes / sizes.max(initial=0), optics.longest_axis)
         spots = spots[order]
         return replace(
             self,
@@ -98,18 +102,16 @@ class Scene:
             earlier=None,
         )
 
-    def with_weights(self, weights: Array, lit_freedom: float = math.inf) -> Self:
+    def with_weights(self, weights: Array, growth: Growth = WHITE) -> Self:
         """The same model under other weights of the pixels."""
-        weighting = Weighting(self.pixels._replace(weights=weights), self.weighting.basis, lit_freedom)
+        weighting = Weighting(self.pixels._replace(weights=weights), self.weighting.basis, growth)
         scene = replace(self, weighting=weighting, earlier=None)
         vars(scene).update(stamps=self.stamps, model=self.model)
         return scene
 
     def brought_up_to_date(self) -> Self:
         """With wider windows if the noise has fallen, or a new layout if the spots have moved far."""
-        misfit = self.misfit
-        variance = min(misfit.variance, 2 * misfit.value / max(misfit.freedom, 1))
-        stencil = self.optics.stencil(_TAIL * noise_share(self.frame, variance))
+        stencil = self._needed_stencil(self.optics, self.spots)
         if math.prod(stencil.sides) > math.prod(self.layout.sides):
             return self.with_spots(self.spots, stencil)
         if (abs(self.spots[:, :3] - self.layout.anchors[:, :3]) > self.stencil.widths).any():
@@ -118,12 +120,27 @@ class Scene:
 
     def after(self, step: JointVector, optics: Optics | None = None) -> Self:
         """The scene after a step in its unknowns, and to other `optics`."""
-        scene = self
-        if optics is not None:
-            stencil = optics.stencil(_TAIL * noise_share(self.frame, self.misfit.variance))
-            scene = replace(self, optics=optics, stencil=stencil)
         spots = moved(self.stencil, self.spots, step.spots)
-        return replace(scene, spots=spots, coefficients=self.coefficients + step.background, earlier=None)
+        keeps_windows = optics is None and not self.optics.has_sizes
+        optics = optics or self.optics
+        stencil = self.stencil if keeps_windows else self._needed_stencil(optics, spots)
+        coefficients = self.coefficients + step.background
+        return replace(
+            self, optics=optics, stencil=stencil, spots=spots, coefficients=coefficients, earlier=None
+        )
+
+    def _needed_stencil(self, optics: Optics, spots: Array) -> Stencil:
+        """That for those spots, under the noise that this scene leaves."""
+        misfit = self.misfit
+        variance = min(misfit.variance, 2 * misfit.value / max(misfit.freedom, 1))
+        share = _TAIL * noise_share(self.frame, variance)
+        if not (optics.has_sizes and len(spots)):
+            return optics.stencil(share)
+        # The largest spots are mostly faint, and so end sooner.
+        own_shares = np.minimum(share * spots[:, 3].max() / spots[:, 3], _TAIL)
+        return optics.stencil(
+            share, (optics.sizes(spots) * np.sqrt(np.log(own_shares) / math.log(share))).max()
+        )
 
     @property
     def pixels(self) -> Pixels:
@@ -158,6 +175,11 @@ class Scene:
     def misfit(self) -> Misfit:
         """The loss, and what is known of the noise."""
         return self.frame.misfit(self.expansion[0], len(self.spots))
+
+    @property
+    def is_carpet(self) -> bool:
+        """Whether the spots cover the frame. They then stand for a texture, which no rival makes sparse."""
+        return len(self.spots) * self.optics.spot_area > _CARPET_LAYERS * self.frame.n_present
 
     def products(self, image: Array) -> JointVector:
         """The product of an image with the model's derivative in each unknown."""

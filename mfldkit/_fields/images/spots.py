@@ -18,6 +18,7 @@ from mfldkit._fields.images.frames import Proof, spot_columns
 from mfldkit._fields.images.mending import mended_fit
 from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.movies import Movie, is_dask_array
+from mfldkit._fields.images.polarity import DARK_SPOTS, has_dark_spots, turned_back
 from mfldkit._fields.images.stacks import fit_stack
 from mfldkit._fields.images.volumes import require_depth, require_volume
 from mfldkit._inference.arguments import checked_rule, checked_samples, real_samples
@@ -76,7 +77,8 @@ def deconvolve(
             "auto", each frame gets the one of the first three that it calls for.
         background_scale: For "smooth", the distance in pixels between the knots of its spline. By default it
             is 12 widths of the blur, or 20 along a single axis, or less if the image calls for that.
-        nonnegative: Whether spots are bright; by default true for a real image of one channel.
+        nonnegative: Whether spots are bright; by default true for a real image of one channel. But
+            if a single image's objects are clearly dark, the default fits only dark spots.
         sample_weight: The pixels' relative inverse variances.
         loss: "squared", or "poisson" for image = gain · counts + offset.
         gain: For "poisson", the image's units for one count.
@@ -133,6 +135,9 @@ def deconvolve(
         with bar, blas_threads(0), np.errstate(all="ignore"):
             shortfalls: list[str] = []
             known = None
+            may_be_dark = nonnegative is None and model.nonnegative and loss == "squared" and movie is None
+            is_dark = may_be_dark and has_dark_spots(model, data)
+            data = -data if is_dark else data
             if given_blur is None:
                 model, shortfalls, known = calibrated(model, data if movie is None else movie, bar.update)
                 if may_be_movie:
@@ -145,9 +150,13 @@ def deconvolve(
             model.basis  # noqa: B018 (a background that suits no frame is refused before any is fitted)
             fields, review = fit_stack(movie, model, n_jobs=n_jobs, progress=progress)
     findings = image_findings(review.survey, rule, model.blur)
+    if is_dark:
+        fields, findings = turned_back(fields), (*findings, DARK_SPOTS)
     warn_caller([*shortfalls, *review.shortfalls], findings)
     kind = SpotFit if movie is None else StackFit
     fields |= {"sigma": model.blur.sigma, "sigma_errors": model.blur.sigma_errors}
+    if len(fields.get("widths", ())):
+        fields["sigma"] = np.full(len(model.sides), np.median(fields["widths"]))
     return kind(**fields, findings=findings, _n_axes=len(model.sides))
 
 

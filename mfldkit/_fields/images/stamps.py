@@ -29,6 +29,8 @@ class Stencil(NamedTuple):
     """The first coordinate that is fitted."""
     is_signed: bool
     """Whether an amplitude may be negative."""
+    has_sizes: bool
+    """Whether the first fitted coordinate is the logarithm of a factor on a Gaussian's `widths`."""
     sides: tuple[int, int, int]
     """Those of a spot's window. It is taken to be 0 outside."""
     widths: Triple
@@ -86,22 +88,36 @@ def list_pixels(box: Array, corner: Array, sides: tuple[int, int, int], pixels: 
                 count += np.uint64(1)
 
 
+@compiled
+def size_of(stencil: Stencil, spot: Array) -> float:
+    """The factor on the blur's widths."""
+    return math.exp(spot[stencil.first]) if stencil.has_sizes else 1.0
+
+
 def _gaussian_at_once(stencil: Stencil, spot: Array, corner: Array, shapes: Array) -> None:
-    offsets = (np.indices(stencil.sides).reshape(3, -1).T + corner - spot[:3]) / stencil.widths
-    shapes[:, VALUE] = np.exp(-(offsets**2).sum(axis=1) / 2)
-    shapes[:, :VALUE] = shapes[:, VALUE:] * offsets / stencil.widths
+    widths = np.multiply(stencil.widths, uncompiled(size_of)(stencil, spot))
+    offsets = (np.indices(stencil.sides).reshape(3, -1).T + corner - spot[:3]) / widths
+    offsets[:, : stencil.first + stencil.has_sizes] = 0
+    squares = (offsets**2).sum(axis=1)
+    shapes[:, VALUE] = np.exp(-squares / 2)
+    shapes[:, :VALUE] = shapes[:, VALUE:] * offsets / widths
+    if stencil.has_sizes:
+        shapes[:, stencil.first] = shapes[:, VALUE] * squares
 
 
 @compiled_instead_of(_gaussian_at_once)
 def _fill_gaussian(stencil: Stencil, spot: Array, corner: Array, shapes: Array) -> None:
     n_planes, n_rows, n_columns = stencil.sides
-    # For each axis, the bell and its derivative.
-    factors = np.empty((3, max(n_planes, n_rows, n_columns), 2))
+    size = size_of(stencil, spot)
+    # For each axis, the bell, its derivative, and the squared offset.
+    factors = np.empty((3, max(n_planes, n_rows, n_columns), 3))
     for axis in range(3):
+        precision = (axis >= stencil.first + stencil.has_sizes) / (size * stencil.widths[axis])
         for index in range(stencil.sides[axis]):
-            offset = (corner[axis] + index - spot[axis]) / stencil.widths[axis]
+            offset = (corner[axis] + index - spot[axis]) * precision
             factors[axis, index, 0] = math.exp(-offset * offset / 2)
-            factors[axis, index, 1] = factors[axis, index, 0] * offset / stencil.widths[axis]
+            factors[axis, index, 1] = factors[axis, index, 0] * offset * precision
+            factors[axis, index, 2] = offset * offset
     pixel = np.uint64(0)
     for plane in range(n_planes):
         for row in range(n_rows):
@@ -115,6 +131,10 @@ def _fill_gaussian(stencil: Stencil, spot: Array, corner: Array, shapes: Array) 
                 shapes[pixel, 1] = slope_down * bell
                 shapes[pixel, VALUE] = height * bell
                 pixel += np.uint64(1)
+    for row in range(n_rows if stencil.has_sizes else 0):  # a volume has no coordinate to spare for sizes
+        for column in range(n_columns):
+            square = factors[1, row, 2] + factors[2, column, 2]
+            shapes[row * n_columns + column, stencil.first] = shapes[row * n_columns + column, VALUE] * square
 
 
 @compiled

@@ -34,12 +34,14 @@ _TURNS_BETWEEN_DEADLINE_CHECKS = 128
 
 
 class Memory(NamedTuple):
-    """What has failed, so that it is not tried again unless something has changed. Both are (n,)."""
+    """What has failed, so that it is not tried again unless something has changed."""
 
     shares: Array
     """The share of the cost that each pixel's peak had when a spot was last tried there."""
     costs: Array
     """The cost that a spot on each pixel last failed to reach, or 0."""
+    rate: float = 0.0
+    """The noise's growth under which they failed."""
 
     @classmethod
     def blank(cls, scene: Scene) -> "Memory":
@@ -55,6 +57,8 @@ def with_newcomers(scene: Scene, memory: Memory, cost: float, most: int) -> tupl
     if not cost < math.inf or most < 1 or is_out_of_time():
         return scene, memory
 
+    if scene.weighting.growth.rate < memory.rate / 2:
+        memory = Memory.blank(scene)
     pixels, depths, falls = _scan(scene, local_cost)
     shares = falls / (local_cost or scene.misfit.value)
     is_fresh = abs(shares - memory.shares[pixels]) > CHANGE * shares
@@ -67,7 +71,7 @@ def with_newcomers(scene: Scene, memory: Memory, cost: float, most: int) -> tupl
 
     newcomers = np.zeros((len(pixels), scene.spots.shape[1]))
     newcomers[:, :3] = np.transpose(np.unravel_index(pixels, scene.optics.shape))
-    newcomers[:, 0] += depths
+    newcomers[:, scene.optics.first] += depths
     trials, ranks = _trials(scene, np.concatenate([newcomers, scene.spots]), len(pixels), local_cost)
     turns = ranks[: len(pixels)]
     costs = np.zeros(len(ranks))
@@ -82,7 +86,7 @@ def with_newcomers(scene: Scene, memory: Memory, cost: float, most: int) -> tupl
         return scene, memory
     tried = memory.shares.copy()
     tried[pixels[:n_tried]] = shares[:n_tried]
-    return scene.with_spots(trials.spots[trials.is_present]), Memory(tried, memory.costs)
+    return scene.with_spots(trials.spots[trials.is_present]), memory._replace(shares=tried)
 
 
 def without(
@@ -98,6 +102,9 @@ def without(
     # A group's refit holds all but its spots still, which overstates the rise by this ratio.
     variances, by_background = (each[:, -1, -1] for each in scene.covariances)
     ratios = np.fmax((variances + added) / (variances - by_background), 1.0)
+    if scene.optics.has_sizes:  # noise has more peaks of a smaller size
+        smallness = np.maximum(-scene.spots[:, scene.optics.first], 0)
+        ratios *= 1 + 2 * len(scene.optics.sides) * smallness / scene.frame.model.level
     trials, ranks = _trials(scene, scene.spots, 0, float(costs.min()))
     local_costs = (costs * ratios)[ranks.argsort()]
     for first in range(0, len(turns), _TURNS_BETWEEN_DEADLINE_CHECKS):
@@ -114,7 +121,9 @@ def without(
     spot, inside = (heights > CLOSE_CORRELATION * heights.max(axis=1, keepdims=True)).nonzero()
     failed = memory.costs.copy()
     failed[scene.stamps.pixels[gone[spot], inside]] = costs[gone[spot]]
-    return scene.with_spots(trials.spots[trials.is_present]), Memory(memory.shares, failed)
+    return scene.with_spots(trials.spots[trials.is_present]), Memory(
+        memory.shares, failed, max(memory.rate, scene.weighting.growth.rate)
+    )
 
 
 def _one_of_each_pair(scene: Scene, turns: Array) -> Array:
@@ -154,7 +163,7 @@ def _scan(scene: Scene, cost: float) -> tuple[Array, Array, Array]:
         is_lit = np.zeros(len(best), bool)
         is_lit[windows[shapes[..., VALUE] > _NEIGHBOUR_LIGHT * scene.optics.height]] = True
         pixels = pixels[is_lit[pixels] | (best[pixels] > _ENTRY_SHARE * cost)]
-    depths = np.array([spot.depth for spot in scene.optics.filters]) * (scene.optics.blur.depths is not None)
+    depths = np.array([spot.depth for spot in scene.optics.filters])
     return pixels, depths[np.argmax([each[pixels] for each in falls], axis=0)], best[pixels]
 
 
@@ -164,7 +173,7 @@ def _lit_discounts(scene: Scene, pixels: Array, cost: float) -> Array | float:
     The noise on bright spots is estimated from their own few pixels, and so holds any blend's misfit. The
     likelihood ratio allows for that as it does for any estimated noise (misfit.py).
     """
-    exponent = cost / (scene.misfit.unit * scene.weighting.lit_freedom)
+    exponent = cost / (scene.misfit.unit * scene.weighting.growth.freedom)
     if not exponent:
         return 1.0
     kept = (scene.pixels.weights[0, pixels] / scene.frame.pixels.weights[0].max()).clip(max=1)
@@ -177,7 +186,7 @@ def _trials(scene: Scene, spots: Array, n_absent: int, cost: float) -> tuple[gro
     unit = min(scene.misfit.unit, cost or math.inf)
     share = noise_share(scene.frame, min(2 * unit, scene.frame.first_variance))
     stencil = optics.stencil(min(share, _GROUP_TAIL))
-    keys = spots[:, optics.longest_axis] / stencil.widths[optics.longest_axis]
+    keys = spots[:, optics.longest_axis] / stencil.widths[optics.longest_axis] / optics.sizes(spots).max()
     order = keys.argsort(kind="stable")
     trials = groups.Trials(
         stencil,
