@@ -77,6 +77,18 @@ def test_a_single_object_of_another_size(widths):
     assert_allclose(np.sort(mk.deconvolve(rng.poisson(30 + light)).widths), widths, rtol=0.05)
 
 
+def test_one_large_object_among_many_small_ones():
+    rng = np.random.default_rng(0)
+    places = rng.uniform(2, 157, (150, 2))
+    places = places[np.linalg.norm(places - 80, axis=1) > 12]
+    light = spots((160, 160), places, np.full(len(places), 400), 1.2) + spots(
+        (160, 160), [80, 80], [400], 3.5
+    )
+    fit = mk.deconvolve(rng.poisson(30 + light))
+    assert fit.widths[np.linalg.norm(fit.positions - 80, axis=1) < 8] == pytest.approx([3.5], rel=0.03)
+    assert np.mean(distances(fit.positions, places) < 0.5) > 0.97
+
+
 def test_a_movie_of_two_sizes():
     rng = np.random.default_rng(0)
     frames = [particles((44, 44), lattice(rng, 2, 2, 22), 300, [1.1, 2.2, 2.2, 1.1]) for _ in range(5)]

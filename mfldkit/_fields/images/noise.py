@@ -47,8 +47,6 @@ class Growth(NamedTuple):
     rate: float = 0.0
     freedom: float = math.inf
     """The degrees of freedom on the spots, from which it was estimated."""
-    has_misfit: bool = False
-    """Whether the brightest spots leave more than that."""
 
 
 WHITE = Growth()

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.spatial import KDTree
+from scipy.special import pdtrc
 
 from mfldkit._fields.images.blurs import Blur
 from mfldkit._fields.images.flexibility import background_charge, criterion, fit_on_best_background
@@ -22,6 +23,7 @@ from mfldkit._fields.images.model import ImageModel
 from mfldkit._fields.images.noise import SIGNIFICANT_EXCESS
 from mfldkit._fields.images.pool import FramePool
 from mfldkit._fields.images.widths import WIDEST_SHARE, first_width
+from mfldkit._inference.thresholds import FALSE_ALARM
 from mfldkit._support.deadline import is_out_of_time
 
 # Widths range this many times either way from the typical one, and at least over these pixels.
@@ -29,6 +31,8 @@ _LARGEST_SIZE = 4.0
 _LEAST_WIDTH = 0.6
 _GREATEST_WIDTH = 8.0
 _CLUSTER_RADIUS = 3.0  # in widths
+# Unresolved blends look like spots of other sizes, so a sign must be this many times what chance gives.
+_LEAST_EXCESS = 1.4
 _SIZE_COST = 3.0  # in χ², of which noise gains 1
 
 
@@ -49,7 +53,7 @@ def fits_of_own_sizes(model: ImageModel, pool: FramePool, on_round: Callable[[],
     logarithms = np.concatenate([fit.scene.spots[:, model.optics.first] for fit in fits])
     variances = np.concatenate([fit.scene.covariances[0][:, 0, 0] * fit.misfit.variance for fit in fits])
     differences = np.nan_to_num((logarithms - np.median(logarithms)) ** 2 / variances)
-    if not _exceeds_noise(differences.sum(), count, level):  # they may have won by a better background
+    if not _exceeds_noise(differences.sum() - level, count):  # they may have won by a better background
         return []
     charge = (
         min(_SIZE_COST * count, np.minimum(differences, level / 2).sum() + level)
@@ -80,27 +84,28 @@ def _are_clustered(pool: FramePool) -> bool:
     found = expected = 0.0
     for member in pool.members:
         places = member.scene.optics.positions(member.scene.spots) / pool.widths
-        found += len(KDTree(places).query_pairs(_CLUSTER_RADIUS, p=np.inf))
-        share = np.minimum(2 * _CLUSTER_RADIUS * pool.widths / pool.model.sides, 1).prod()
-        expected += math.comb(len(places), 2) * share
-    return found > expected + math.sqrt(expected) + 1
+        counts = KDTree(places).query_ball_point(places, _CLUSTER_RADIUS, np.inf, return_length=True) - 1
+        mean = (len(places) - 1) * np.minimum(2 * _CLUSTER_RADIUS * pool.widths / pool.model.sides, 1).prod()
+        if counts.any() and pdtrc(counts.max() - 1, mean) < FALSE_ALARM / len(pool):
+            return True
+        found += counts.sum() / 2
+        expected += len(places) * mean / 2
+    return found > _LEAST_EXCESS * expected + 1
 
 
 def _would_gain(pool: FramePool) -> bool:
-    """Whether bright spots leave a misfit, or all would gain more from sizes than noise does (score test)."""
+    """Whether the spots would gain more from sizes than they do in noise, by the score test."""
     gain = 0.0
     for member in pool.members:
         scene = member.scene
-        if scene.weighting.growth.has_misfit:
-            return True
         optics = replace(scene.optics, blur=Blur(pool.widths, size_range=(1 / _LARGEST_SIZE, _LARGEST_SIZE)))
         stencil = optics.stencil(1.0)._replace(sides=scene.stencil.sides)
         sized = replace(scene, optics=optics, stencil=stencil, earlier=None)
         gain += sized.system.solver(LEAST_DAMPING)(sized.pulls).dot(sized.pulls) / (
             2 * member.misfit.unit or math.inf
         )
-    return _exceeds_noise(gain, len(pool), pool.model.level)
+    return _exceeds_noise(gain / _LEAST_EXCESS, len(pool))
 
 
-def _exceeds_noise(chi_square: float, freedom: int, level: float) -> bool:
-    return bool(chi_square > freedom + SIGNIFICANT_EXCESS * math.sqrt(2 * freedom) + level)
+def _exceeds_noise(chi_square: float, freedom: int) -> bool:
+    return bool(chi_square > freedom + SIGNIFICANT_EXCESS * math.sqrt(2 * freedom))

@@ -13,7 +13,6 @@ from scipy import ndimage
 from mfldkit._fields.images import peaks
 from mfldkit._fields.images.noise import (
     SIGNIFICANT_EXCESS,
-    WHITE,
     Growth,
     median,
     robust_variance,
@@ -37,24 +36,26 @@ def reweighted(scene: Scene, *, with_misfit: bool = False) -> Scene:
     if not frame.fits_photon_noise or is_out_of_time():
         return scene
     given = frame.pixels.weights
-    growth = WHITE
-    if (len(scene.spots) or frame.model.is_uneven) and not scene.misfit.is_exact:
-        light = frame.masked(noisy_light(scene))
-        growth = _photon_growth(scene, light, with_misfit=with_misfit and not scene.optics.has_sizes)
-        faint_rate = _faint_rate(scene, light, growth.rate)
-        if scene.optics.has_sizes:
-            weights = given / (1 + faint_rate * light)
-            return scene.with_weights(
-                weights / _local_excess(scene, weights), growth._replace(rate=faint_rate)
-            )
-    if not growth.rate:
-        return scene if scene.pixels.weights is given else scene.with_weights(given)
-    rates: Array | float = faint_rate
-    if faint_rate < growth.rate:
-        rates = faint_rate + (growth.rate - faint_rate) * light * (light.sum() / np.vdot(light, light))
-    return scene.with_weights(
-        given / (1 + rates * light), Growth(faint_rate, growth.freedom, faint_rate < growth.rate)
-    )
+    has_sizes = scene.optics.has_sizes
+    if scene.misfit.is_exact or not (len(scene.spots) or frame.model.is_uneven):
+        return _under_given_weights(scene)
+    light = frame.masked(noisy_light(scene))
+    growth = _photon_growth(scene, light, with_misfit=with_misfit and not has_sizes)
+    if not (growth.rate or has_sizes):
+        return _under_given_weights(scene)
+
+    rate = _faint_rate(scene, light, growth.rate)
+    variances = 1 + rate * light
+    if has_sizes:
+        variances *= _local_excess(scene, given / variances)
+    elif rate < growth.rate:
+        variances += (growth.rate - rate) * light**2 * (light.sum() / np.vdot(light, light))
+    return scene.with_weights(given / variances, growth._replace(rate=rate))
+
+
+def _under_given_weights(scene: Scene) -> Scene:
+    given = scene.frame.pixels.weights
+    return scene if scene.pixels.weights is given else scene.with_weights(given)
 
 
 def _faint_rate(scene: Scene, light: Array, rate: float) -> float:
