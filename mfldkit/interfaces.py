@@ -2,7 +2,8 @@
 
 - For an objective: `Restriction`, `Variation`, `Pullback`, `Follower`, `Preconditioner`, `Matrix` and
   `Penalty`. To set hints to the solver from the data, unless a subclass has its own: `suggest`.
-- For a manifold: `Coordinates`.
+- For a proof: `Enclosure` and `NotCoveredError`.
+- For a manifold: `Coordinates`, `Atlas` and `MOST_LISTED`.
 - For a reduction: `ProblemStatement`, `Flow` and `Field`. For an annealer: `Progress`.
 - To check a user's function and differentiate it: `PointFunction`.
 - To check arguments: `real_array`, `real_number`, `positive_number`, `whole_number`, `sample_weights` and
@@ -15,10 +16,13 @@
 """
 
 from mfldkit._derivatives.functions import PointFunction
+from mfldkit._enclosures.arrays import Enclosure
+from mfldkit._enclosures.models import NotCoveredError
+from mfldkit._interfaces.atlas import Atlas
 from mfldkit._interfaces.dynamics import Field, Flow, Progress
 from mfldkit._interfaces.feature_map import FeatureMap
 from mfldkit._interfaces.hints import suggest
-from mfldkit._interfaces.manifold import Coordinates
+from mfldkit._interfaces.manifold import MOST_LISTED, Coordinates
 from mfldkit._interfaces.penalty import Penalty
 from mfldkit._interfaces.restriction import Preconditioner, Restriction
 from mfldkit._interfaces.statement import ProblemStatement
@@ -43,13 +47,17 @@ from mfldkit._support.threads import in_parallel
 from mfldkit._support.warnings import ignoring as ignoring_warnings
 
 __all__ = [
+    "MOST_LISTED",
     "Array",
+    "Atlas",
     "Coordinates",
+    "Enclosure",
     "FeatureMap",
     "Field",
     "Flow",
     "Follower",
     "Matrix",
+    "NotCoveredError",
     "Penalty",
     "PointFunction",
     "Preconditioner",

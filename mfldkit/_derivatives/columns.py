@@ -11,11 +11,14 @@ from autograd.extend import defjvp_argnums, defvjp_argnums, primitive
 from autograd.tracer import isbox
 
 from mfldkit._derivatives.tracing import Traced, UserFunction
+from mfldkit._enclosures.arrays import Enclosure
 from mfldkit._support.checks import Array
 
 
 def own_copy(array: Traced) -> Traced:
     """An array that is safe from a function that edits its argument or reuses its output."""
+    if isinstance(array, Enclosure):
+        return array.copy()
     return array if isbox(array) else np.array(array)  # a traced array cannot be edited
 
 

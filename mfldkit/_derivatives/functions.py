@@ -20,6 +20,8 @@ from mfldkit._derivatives.differences import partial_derivatives, relative_noise
 from mfldkit._derivatives.spaces import PointSpace
 from mfldkit._derivatives.tracing import Traced, UserFunction
 from mfldkit._derivatives.trial import LineTest, checked_output_shape, require_fine_positions
+from mfldkit._enclosures.arrays import Enclosure, model_of
+from mfldkit._enclosures.models import NotCoveredError
 from mfldkit._support.checks import Array
 
 Pullback: TypeAlias = Callable[[Array], Array]
@@ -124,6 +126,16 @@ class PointFunction:
         values = self._unchecked(points)
         self._require_finite(points, values)
         return values
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        """Bounds on the outputs, (N, m), over N boxes of points."""
+        if self.batch_error:
+            raise NotCoveredError(f"{self.name}, whose rows depend on each other or on chance")
+        try:
+            return Enclosure(model_of(self._call(points.copy()))).reshape(len(points), self.size)
+        except Exception as error:  # other libraries fail on such an object in many ways
+            cause = error if isinstance(error, NotCoveredError) else f"code that raised {error!r}"
+            raise NotCoveredError(f"{cause}, in {self.name}") from error
 
     def with_pullback(self, points: Array) -> tuple[Array, Pullback]:
         """The outputs, (N, m), and the map from cotangents (N, m) to Euclidean gradients."""

@@ -1,8 +1,8 @@
 """The certificate: a lower bound from the score's highest peak, with the peaks that should become atoms.
 
 The kind turns a peak's height into a bound. This module decides how hard to look for that peak. A quick
-search is enough to show that a measure is not optimal. To say that it is, the objective must prove the
-peak's height, or else a much longer search must find nothing higher.
+search is enough to show that a measure is not optimal. To say that it is, the peak's height must be
+proven, or else a much longer search must find nothing higher.
 """
 
 import math
@@ -10,8 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mfldkit._enclosures.branching import Bounded
 from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.kinds import Kind
+from mfldkit._finish.proof import bounded_score, wish
 from mfldkit._finish.score import Score
 from mfldkit._finish.search import Peaks, n_off_landmarks, search
 from mfldkit._finish.slide import can_slide
@@ -69,10 +71,14 @@ def certificate_for(
     is_within_tol = kind.gap(atoms, quick.lower_bound) <= tol
     time_left = seconds_left()
     has_time = time_left == math.inf or time_left > _SEARCHES_PER_PROOF * (time_before - time_left)
-    proven = _proven(score, peaks, tol) if has_time and (is_within_tol or prove) else None
-    if proven is None and is_within_tol:
+    if has_time and (is_within_tol or prove):
+        proven, peaks = _proven(score, peaks, tol)
+        if proven is not None:
+            return proven
+        quick = _certificate(score, peaks, peaks.highest)
+    if kind.gap(atoms, quick.lower_bound) <= tol:
         return _confirmed(score, peaks, rng, tol, atoms)
-    return proven or quick
+    return quick
 
 
 def thorough_certificate(
@@ -86,25 +92,30 @@ def thorough_certificate(
         return Certificate(-math.inf, False, atoms.points[:0])
     score = Score(kind, kind.linearised(atoms))
     starts = atoms.points if anchors is None else np.concatenate([atoms.points, anchors])
-    peaks = search(score, rng, starts, 1)
-    return _proven(score, peaks, _THOROUGH_PROOF_TOL) or _confirmed(score, peaks, rng, math.inf, atoms)
+    proven, peaks = _proven(score, search(score, rng, starts, 1), _THOROUGH_PROOF_TOL)
+    return proven or _confirmed(score, peaks, rng, math.inf, atoms)
 
 
-def _proven(score: Score, peaks: Peaks, tol: float) -> Certificate | None:
-    """The certificate from the objective's own upper bound on the score, if it has one."""
+def _proven(score: Score, peaks: Peaks, tol: float) -> tuple[Certificate | None, Peaks]:
+    """The certificate from a proven ceiling on the score, if there is one, and the peaks now known."""
+    if wish() is False:
+        return None, peaks
     peak = max(peaks.highest, score.level)
     slack = tol * _PROOF_SHARE * score.kind.score_per_gap(score.linear.atoms, peak)
-    proof = score.supremum(peak + slack)
+    own = score.supremum(peak + slack)
+    proof = bounded_score(score, peaks.points, peak, slack) if own is None else Bounded(own[0], True, own[1])
     if proof is None:
-        return None
-    ceiling, seen = proof
+        return None, peaks
+    ceiling, is_complete, seen = proof
     if len(seen):
         peaks = Peaks.ranked(
             np.concatenate([seen, peaks.points]), np.append(score.values(seen), peaks.scores)
         )
+    if not (is_complete or wish()):
+        return None, peaks
     logger.debug("proof: the score is at most %.12g, against a level of %.12g", ceiling, score.level)
     is_proven = not score.kind.bound_is_guessed(score.linear)
-    return _certificate(score, peaks, max(ceiling, peaks.highest), is_proven=is_proven)
+    return _certificate(score, peaks, max(ceiling, peaks.highest), is_proven=is_proven), peaks
 
 
 def _confirmed(score: Score, peaks: Peaks, rng: np.random.Generator, tol: float, atoms: Atoms) -> Certificate:

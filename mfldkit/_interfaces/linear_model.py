@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
+from mfldkit._enclosures.arrays import Enclosure
 from mfldkit._interfaces.feature_map import FeatureMap
 from mfldkit._interfaces.restriction import Restriction
 from mfldkit._interfaces.variation import Pullback, Variation
@@ -124,6 +125,9 @@ class _FeatureVariation(Variation):
 
     def values(self, points: Array) -> Array:
         return self._model.features.combined(points, self.slope)
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        return self._model.features.function.enclose(points) @ self.slope
 
     def dual(self, scale: float) -> float | None:
         return self._model.dual(self._model.shaped(scale * self.slope))

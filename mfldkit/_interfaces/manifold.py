@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfldkit._derivatives.spaces import Coordinates
+from mfldkit._interfaces.atlas import Atlas
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_dot, row_scale
 
@@ -44,6 +45,7 @@ class Manifold(ABC):
     - For `equilibrate`, a space with a boundary or another metric may need its own `glide`, and an
       unbounded one defines `sample_log_density`.
     - A finite space defines `all_points`, and a space with corners defines `landmarks`.
+    - A space that a few boxes cover defines `atlas`, so that gaps on it can be proven.
     - A space with a counterpart in another library defines `adopt`.
     """
 
@@ -174,6 +176,10 @@ class Manifold(ABC):
 
         A maximum over them is then a proof, and not an estimate.
         """
+        return None
+
+    def atlas(self) -> Atlas | None:
+        """Return boxes whose images are exactly this space, or None if there are none for a proof to use."""
         return None
 
     def landmarks(self, most: int) -> Array | None:

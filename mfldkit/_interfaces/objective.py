@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mfldkit._derivatives.functions import PointFunction
+from mfldkit._enclosures.arrays import Enclosure
 from mfldkit._interfaces.feature_map import FeatureMap
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._interfaces.restriction import Restriction
@@ -308,3 +309,6 @@ class _PlainVariation(Variation):
 
     def values(self, points: Array) -> Array:
         return self._function(points)
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        return self._function.enclose(points)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mfldkit._enclosures.arrays import Enclosure
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._interfaces.penalty import Penalty
 from mfldkit._interfaces.restriction import Restriction
@@ -125,6 +126,11 @@ class _SumVariation(Variation):
 
     def values(self, points: Array) -> Array:
         return _total([factor * part.values(points) for factor, part in self._parts])
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        first, *others = (factor * part.enclose(points) for factor, part in self._parts)
+        total: Enclosure = sum(others, start=first)
+        return total
 
     def hessian(self, points: Array, cotangents: Array, basis: Array) -> Array | None:
         hessians = []

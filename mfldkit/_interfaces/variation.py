@@ -7,6 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from mfldkit._derivatives.functions import Pullback
+from mfldkit._enclosures.arrays import Enclosure
+from mfldkit._enclosures.models import NotCoveredError
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_dot, unit_rows
 
@@ -30,7 +32,9 @@ class Variation(ABC):
 
     Helpful: `values` and `hessian` save work, and `dual` tightens the lower bound.
 
-    For experts: `supremum` makes the gap proven, and `lower_bound` tightens it over probabilities.
+    `enclose` makes the gap proven.
+
+    For experts: `supremum` proves it in a way of its own, and `lower_bound` tightens it over probabilities.
     `starts`, `scatter` and `peaks` guide or replace the search. `follower` serves a G' that has kinks.
     """
 
@@ -46,6 +50,13 @@ class Variation(ABC):
         """Return the values alone, (M, q)."""
         values, _ = self.evaluate(points)
         return values
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        """Return bounds on the values, (M, q), over M boxes of points.
+
+        `points` behaves as an array, so the NumPy code of `values` usually serves.
+        """
+        raise NotCoveredError(f"{type(self).__name__}, which does not define enclose")
 
     def hessian(self, points: Array, cotangents: Array, basis: Array) -> Array | None:
         """Return the Riemannian Hessian of ⟨c_i, G'⟩ at each point i, or None to have them differenced.

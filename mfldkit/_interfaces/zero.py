@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mfldkit._enclosures.arrays import Enclosure, model_of
 from mfldkit._interfaces.objective import Objective
 from mfldkit._interfaces.restriction import Restriction
 from mfldkit._interfaces.variation import Pullback, Variation
@@ -37,6 +38,9 @@ class _ZeroRestriction(Restriction, Variation):
 
     def evaluate(self, points: Array) -> tuple[Array, Pullback]:
         return np.zeros((len(points), self._n_channels)), lambda cotangents: np.zeros_like(points)
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        return Enclosure(model_of(self.values(np.zeros(points.shape))))
 
     def dual(self, scale: float) -> float:
         return 0.0

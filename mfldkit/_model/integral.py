@@ -11,6 +11,7 @@ import numpy as np
 from mfldkit._derivatives.columns import own_copy
 from mfldkit._derivatives.functions import PointFunction
 from mfldkit._derivatives.tracing import Traced, UserFunction
+from mfldkit._enclosures.arrays import Enclosure
 from mfldkit._interfaces.feature_map import FeatureMap
 from mfldkit._interfaces.objective import Objective
 from mfldkit._interfaces.penalty import Penalty
@@ -163,6 +164,9 @@ class LinearRestriction(Restriction, Variation):
 
     def values(self, points: Array) -> Array:
         return self._features.combined(points, self._coefficients)
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        return self._features.function.enclose(points) @ self._coefficients
 
     def hessian_product(self, weights: Array) -> Callable[[Array], Array]:
         return np.zeros_like

@@ -10,6 +10,7 @@ from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.certificate import thorough_certificate
 from mfldkit._finish.kinds import kind_of
 from mfldkit._finish.loop import Goal, SlidingFrankWolfe
+from mfldkit._finish.proof import proving
 from mfldkit._interfaces.variation import Variation
 from mfldkit._model import registry
 from mfldkit._model.problem import Problem, checked_measure, checked_problem
@@ -30,6 +31,7 @@ def certify(
     *,
     seed: int | np.random.Generator | None = 0,
     max_time: float | None = None,
+    prove: bool | None = None,
 ) -> Result:
     """Score a measure that came from anywhere: the `Result` of that very measure, unchanged.
 
@@ -37,6 +39,7 @@ def certify(
     no useful bound, because there are constraints, or the objective is not smooth in the measure or has no
     known `least_value`, one is found by solving from here. If `max_time` seconds pass first, the bound is
     whatever is known by then. A measure that violates a constraint gets a warning, and no bound.
+    `prove` is as in `solve`.
     """
     problem = checked_problem(problem)
     rng = generator(seed)
@@ -44,7 +47,7 @@ def certify(
     objective = problem.objective
     kind = kind_of(objective, problem.penalty, points)
     limit = time_limit(checked_max_time(max_time))
-    with limit, blas_threads(objective.workspace(len(points))), np.errstate(all="ignore"):
+    with limit, proving(prove), blas_threads(objective.workspace(len(points))), np.errstate(all="ignore"):
         atoms = kind.atoms(points, amplitudes)
         finish = finish_for(problem, kind, Goal(objective.default_tol, -math.inf))
         must_solve = not isinstance(finish, SlidingFrankWolfe)

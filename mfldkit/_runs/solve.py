@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mfldkit._finish.proof import proving
 from mfldkit._interfaces.dynamics import Annealer, Reduction
 from mfldkit._model import registry
 from mfldkit._model.problem import (
@@ -39,6 +40,7 @@ def solve(
     tol: float | None = None,
     target: float | None = None,
     max_time: float | None = None,
+    prove: bool | None = None,
     seed: int | np.random.Generator | None = None,
     init: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -63,6 +65,9 @@ def solve(
         target: Also stop once the value is at most this.
         max_time: A deadline in seconds. It is kept to within 30%, unless one call of the objective
             takes longer than that.
+        prove: By default a proof of the gap is tried, with about as much work as the run took. True
+            insists on one until `max_time`, and raises an error that names the cause if none can be
+            tried. False wants none.
         seed: Makes the run repeatable. Global random state is never used.
         init: A warm start: a `Result` or a fit that holds one, a tuple (positions, weights), or
             positions. It replaces the exploration unless `n_steps` is given.
@@ -110,7 +115,7 @@ def solve(
         callback=callback,
     )
     run = Run(problem, settings, generator(seed))
-    with blas_threads(objective.workspace(settings.n_particles)), np.errstate(all="ignore"):
+    with proving(prove), blas_threads(objective.workspace(settings.n_particles)), np.errstate(all="ignore"):
         result = run.complete()
         cause = run.cause_of_stall() if result.stopped_by == "stall" else None
     if run.checkpoint is not None and run.checkpoint.failure is not None:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mfldkit.interfaces import Array, Coordinates
+from mfldkit.interfaces import Array, Atlas, Coordinates
 from mfldkit_plugins.manifolds._flat import NEAR_FACE_DECADES, Flat, checked_bounds
 from mfldkit_plugins.manifolds._lattices import cartesian_product, finest_levels
 
@@ -40,6 +40,9 @@ class Box(Flat):
         is_lower = rng.random(shape) < 0.5
         at_bounds = np.where(is_lower, self.lower + offsets, self.upper - offsets)
         return np.where(is_at_bound, at_bounds, inside)
+
+    def atlas(self) -> Atlas:
+        return Atlas(self.lower[None], self.upper[None])
 
     def landmarks(self, most: int) -> Array | None:
         levels = finest_levels(self.dim, most)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Set, Sized
 import numpy as np
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, Coordinates, require_memory, whole_number
+from mfldkit.interfaces import Array, Atlas, Coordinates, require_memory, whole_number
 
 # A label is a Python object, held in a tuple and, while it is checked, in a set.
 _BYTES_PER_LEVEL = 100.0
@@ -46,6 +46,10 @@ class Categorical(mk.Manifold):
         if len(self.levels) > most:
             return None
         return np.arange(len(self.levels), dtype=float)[:, None]
+
+    def atlas(self) -> Atlas:
+        levels = np.arange(len(self.levels), dtype=float)[:, None]
+        return Atlas(levels, levels.copy())
 
     def project(self, points: Array) -> Array:
         return np.clip(np.round(points), 0, len(self.levels) - 1)

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, Coordinates
+from mfldkit.interfaces import MOST_LISTED, Array, Atlas, Coordinates
 from mfldkit_plugins.manifolds._lattices import cartesian_product
 from mfldkit_plugins.manifolds.box import Box
 from mfldkit_plugins.manifolds.sphere import Sphere
@@ -61,6 +62,19 @@ class Product(mk.Manifold):
         if self.dim:
             return None
         return _product_within([factor.all_points(most) for factor in self.factors], most)
+
+    def atlas(self) -> Atlas | None:
+        atlases = [atlas for factor in self.factors if (atlas := factor.atlas()) is not None]
+        lower = _product_within([atlas.lower for atlas in atlases], MOST_LISTED)
+        if len(atlases) < len(self.factors) or lower is None:
+            return None
+        columns = _consecutive_slices(atlas.lower.shape[1] for atlas in atlases)
+
+        def points(coordinates: Any) -> Any:
+            pairs = zip(atlases, columns, strict=True)
+            return np.concatenate([atlas.points(coordinates[:, part]) for atlas, part in pairs], axis=1)
+
+        return Atlas(lower, cartesian_product([atlas.upper for atlas in atlases]), points)
 
     def landmarks(self, most: int) -> Array | None:
         # Finite factors are listed whole. The others share what room is left, equally for each dimension.

@@ -3,7 +3,7 @@
 import numpy as np
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, require_memory, row_dot, whole_number
+from mfldkit.interfaces import Array, Atlas, require_memory, row_dot, whole_number
 
 # Any use of the space holds a few arrays of floats as large as a point.
 _BYTES_PER_COORDINATE = 32.0
@@ -27,6 +27,13 @@ class Sphere(mk.Manifold):
 
     def project(self, points: Array) -> Array:
         return points / np.sqrt(row_dot(points, points))[:, None]
+
+    def atlas(self) -> Atlas:
+        # The faces of a cube, seen from its centre.
+        axes = np.eye(self.dim + 1)
+        normals = np.concatenate([axes, -axes])
+        sides = 1 - np.abs(normals)
+        return Atlas(normals - sides, normals + sides, lambda x: x * (x * x).sum(1, keepdims=True) ** -0.5)
 
     def gradient(self, points: Array, euclidean: Array) -> Array:
         return euclidean - row_dot(points, euclidean)[:, None] * points

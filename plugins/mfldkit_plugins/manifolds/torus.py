@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mfldkit.interfaces import Array, Coordinates, real_array
+from mfldkit.interfaces import Array, Atlas, Coordinates, real_array
 from mfldkit_plugins.manifolds._flat import Flat
 
 
@@ -34,6 +34,9 @@ class Torus(Flat):
         chord = others - points
         chord = chord - self.periods * np.round(chord / self.periods)
         return np.sqrt(self.inner(points, chord, chord))
+
+    def atlas(self) -> Atlas:
+        return Atlas(np.zeros((1, self.dim)), self.periods[None])
 
     def coordinates(self) -> Coordinates:
         return super().coordinates()._replace(scale=self.periods / 2)

@@ -88,6 +88,13 @@ class FeatureOperator(Operator):
         half = rows.shape[-1] // 2
         return rows[..., :half] + 1j * rows[..., half:]
 
+    def coefficients(self, field: Array) -> Array:
+        """The matrix that takes the rows of `function` to their correlations with the `field`."""
+        samples = self.convert.to_samples(field)
+        return self.convert.to_channels(
+            np.vstack([samples, -1j * samples]) if self._complex_atoms else samples
+        )
+
     def atoms_at(self, points: Array) -> SampledAtoms:
         return _FeatureAtoms(self, points)
 

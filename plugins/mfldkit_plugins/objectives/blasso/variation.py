@@ -14,10 +14,11 @@ from abc import abstractmethod
 import numpy as np
 from scipy.spatial import KDTree
 
-from mfldkit.interfaces import Array, Pullback, Variation, is_out_of_time
+from mfldkit.interfaces import Array, Enclosure, Pullback, Variation, is_out_of_time
 from mfldkit_plugins.objectives.blasso import proof
 from mfldkit_plugins.objectives.blasso.climb import climb
 from mfldkit_plugins.objectives.blasso.domain import highest_peaks
+from mfldkit_plugins.objectives.blasso.features import FeatureOperator
 from mfldkit_plugins.objectives.blasso.losses import LossAtPrediction
 from mfldkit_plugins.objectives.blasso.model import SCAN_SPACING, MeasurementModel
 from mfldkit_plugins.objectives.blasso.operator import BoundedOperator, DerivativeBounds, Grid, SampledAtoms
@@ -107,6 +108,12 @@ class Correlation(Variation):
         field = self.fit.gradient
         values = atoms.correlate(field, 0)[0]
         return values, lambda cotangents: atoms.pullback(field, cotangents).reshape(points.shape)
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        operator = self.model.operator
+        if not isinstance(operator, FeatureOperator):
+            return super().enclose(points)
+        return operator.function.enclose(points) @ operator.coefficients(self.fit.gradient)
 
     def dual(self, scale: float) -> float | None:
         return self.model.loss.dual(self.fit, scale)

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, PointFunction
+from mfldkit.interfaces import Array, Enclosure, PointFunction
 from mfldkit_plugins.objectives.networks.arrays import DeviceArray, Namespace
 
 Elementwise: TypeAlias = Callable[[Array], Array]
@@ -49,6 +49,11 @@ class Activation(ABC):
     @abstractmethod
     def slope(self, xp: Namespace, outputs: DeviceArray, inputs: Callable[[], DeviceArray]) -> DeviceArray:
         """The derivative, as a new array. `inputs()` computes z again, where the outputs do not suffice."""
+
+    def enclose(self, z: Enclosure) -> Enclosure:
+        """Bounds on the outputs."""
+        outputs: Enclosure = self(np, z)
+        return outputs
 
 
 class TwoSlopes(Activation):
@@ -109,6 +114,10 @@ class Softplus(Activation):
     def slope(self, xp: Namespace, outputs: DeviceArray, inputs: Callable[[], DeviceArray]) -> DeviceArray:
         return -xp.expm1(-outputs)
 
+    def enclose(self, z: Enclosure) -> Enclosure:
+        outputs: Enclosure = np.logaddexp(0, z)  # the kinks of the other form would not cancel
+        return outputs
+
 
 class _UserActivation(Activation):
     """A user's elementwise function, differentiated as a function of points on a line."""
@@ -127,6 +136,9 @@ class _UserActivation(Activation):
 
     def slope(self, xp: Namespace, outputs: Array, inputs: Callable[[], Array]) -> Array:
         return self._slopes(inputs()).astype(outputs.dtype)
+
+    def enclose(self, z: Enclosure) -> Enclosure:
+        return self._function.enclose(z.reshape(-1, 1)).reshape(z.shape)
 
     def _slopes(self, z: Array) -> Array:
         values, pullback = self._function.with_pullback(z.reshape(-1, 1).astype(float))

@@ -12,14 +12,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mfldkit.interfaces import Array, Follower, Pullback, Variation, row_norms
+from mfldkit.interfaces import Array, Enclosure, Follower, NotCoveredError, Pullback, Variation, row_norms
 from mfldkit_plugins.objectives.networks import kernels
 from mfldkit_plugins.objectives.networks.activations import Activation, TwoSlopes
 from mfldkit_plugins.objectives.networks.anisotropy import Anisotropy, preconditioned
 from mfldkit_plugins.objectives.networks.arrays import Namespace
 from mfldkit_plugins.objectives.networks.followers import BatchFollower, GateFollower
 from mfldkit_plugins.objectives.networks.losses import Loss
-from mfldkit_plugins.objectives.networks.rows import Block, Kernel, Rows
+from mfldkit_plugins.objectives.networks.rows import Block, Kernel, LocalRows, Rows
 
 _MOST_GATED_SAMPLES = 10_000  # more samples blur the kinks, and minibatches are cheaper
 _MOST_GATES = 2**25  # one for each sample and ascent: 128 MB in single precision
@@ -55,6 +55,15 @@ class NetworkVariation(Variation):
             return values, lambda cotangents: gradients * cotangents
         # With several outputs the gradients take a second pass, once the cotangents are known.
         return values, lambda cotangents: self._mean(kernels.variation_gradients, points, cotangents)[1]
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        if not self._activation.is_smooth:
+            raise NotCoveredError("a network whose activation has a kink")
+        if not isinstance(self._rows, LocalRows) or not isinstance(self._rows.block[0], np.ndarray):
+            raise NotCoveredError("a network whose data are not NumPy arrays")
+        X, _, w, slope = self._rows.block
+        outputs = self._activation.enclose(points @ X.T)
+        return outputs @ (kernels.weighted(w, slope) * (self._unit / self._rows.count))
 
     def dual(self, scale: float) -> float:
         (total,) = self._rows.sum(_dual, self._loss, float(scale))

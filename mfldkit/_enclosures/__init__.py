@@ -1,0 +1,14 @@
+"""Proven bounds on a user's function over boxes, from objects that pass through the user's own code.
+
+    models      Taylor models of second order, and their sums and products
+    smooth      smooth functions of a model
+    kinks       maxima, comparisons and choices
+    operations  NumPy's and SciPy's functions in those terms
+    complexes   complex arithmetic in real parts
+    arrays      `Enclosure`, which NumPy takes for an array
+    ceilings    the largest value that a model allows
+    branching   branch and bound
+
+No library serves. mpmath, python-flint and the bindings of IBEX and MC++ work on one number at a time, or on
+expressions in a language of their own, while these must follow NumPy code on whole arrays of boxes.
+"""

@@ -1,0 +1,135 @@
+"""Branch and bound: a proven ceiling on a function over some boxes, and the highest points seen on the way.
+
+The open boxes and the closed ones always cover the domain, so the highest of their ceilings is a bound at any
+time. A box is closed once its ceiling is within a slack of the highest value known. The open boxes of highest
+ceiling are halved first, which makes the proof a global search as well.
+
+Source: Moore, Kearfott and Cloud, "Introduction to Interval Analysis" (SIAM, 2009), chapter 11.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mfldkit._derivatives.context import setting
+from mfldkit._enclosures.ceilings import ceilings
+from mfldkit._enclosures.models import EPSILON, Ledger, Model, NotCoveredError, ledger
+from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
+
+# An operation on an array has a fixed cost, which is that of about this many numbers.
+_NUMBERS_PER_ARRAY = 1500
+# The arrays of a batch of boxes hold up to this many numbers, so that they stay in the processor's cache.
+_BATCH_NUMBERS = 16 * _NUMBERS_PER_ARRAY
+_MOST_OPEN_BOXES = 2**22  # under 1 GB
+_WITNESSES = 16  # the boxes of a batch at whose summits the function itself is called
+
+
+class Bounded(NamedTuple):
+    """The outcome."""
+
+    ceiling: float
+    is_complete: bool
+    """Whether every box was closed. If not, the ceiling still holds, but it may be far too high."""
+    points: Array
+    """Where values above those known at the start were seen, the highest first."""
+
+
+class _Boxes(NamedTuple):
+    lower: Array
+    upper: Array
+    ceilings: Array
+
+    def __getitem__(self, chosen: Array) -> "_Boxes":  # type: ignore[override]
+        return _Boxes(self.lower[chosen], self.upper[chosen], self.ceilings[chosen])
+
+    def joined(self, other: "_Boxes") -> "_Boxes":
+        return _Boxes(*map(np.concatenate, zip(self, other, strict=True)))
+
+    def halved(self, units: Array) -> "_Boxes":
+        """Each is cut across its longest side."""
+        rows = np.arange(len(self.lower))
+        axes = ((self.upper - self.lower) / units).argmax(axis=1)
+        upper, lower = self.upper.copy(), self.lower.copy()
+        upper[rows, axes] = lower[rows, axes] = (self.lower[rows, axes] + self.upper[rows, axes]) / 2
+        return self._replace(upper=upper).joined(self._replace(lower=lower))
+
+
+@dataclass(frozen=True)
+class BranchAndBound:
+    """For a function of d coordinates that is the largest of a few branches, such as f and −f."""
+
+    enclose: Callable[[Model], Sequence[Model]]
+    """From N boxes, (N, d), to the branches on them, each (N,)."""
+    evaluate: Callable[[Array], Array]
+    """The function at N points, (N, d) -> (N,)."""
+    numbers_per_box: int
+    """The entries for one box in the largest array that `enclose` makes."""
+    most_work: float
+    """In numbers. The proof is given up as soon as the open boxes alone would cost more."""
+
+    def bound(self, lower: Array, upper: Array, known: float, slack: float) -> Bounded:
+        """Bound it over the boxes between `lower` and `upper`, (C, d), given that it reaches `known`."""
+        units = np.ptp(np.concatenate([lower, upper]), axis=0)
+        units[units == 0] = 1.0
+        finest = 4 * EPSILON * np.maximum(np.abs(lower), np.abs(upper)).max(axis=0)
+        batch_size = max(_BATCH_NUMBERS // self.numbers_per_box, 2)
+        waiting = _Boxes(lower, upper, np.full(len(lower), np.inf))
+        highest, highest_closed = known, -np.inf
+        points, values = lower[:0], np.zeros(0)
+        account = Ledger()
+        n_examined = 0
+        is_stuck = False
+
+        while len(waiting.lower) and not (is_stuck or is_out_of_time()):
+            batch, waiting = self._next_batch(waiting, batch_size, units)
+            with setting(ledger, account):
+                batch, summits = self._examined(batch, highest + slack)
+            seen, heights = self._witnesses(batch, summits, highest + slack, slack)
+            is_new = heights > known + slack
+            points, values = np.concatenate([points, seen[is_new]]), np.append(values, heights[is_new])
+            highest = heights.max(initial=highest)
+
+            is_open = batch.ceilings > highest + slack
+            highest_closed = batch.ceilings.max(initial=highest_closed, where=~is_open)
+            waiting = waiting.joined(batch[is_open])
+            n_examined += len(is_open)
+            work = account.numbers + _NUMBERS_PER_ARRAY * account.arrays
+            is_too_costly = work + 2 * len(waiting.lower) * account.numbers / n_examined > self.most_work
+            is_point = (batch.upper - batch.lower <= finest).all(axis=1)
+            is_stuck = is_too_costly or (is_open & is_point).any() or len(waiting.lower) > _MOST_OPEN_BOXES
+
+        ceiling = float(waiting.ceilings.max(initial=max(highest_closed, highest)))
+        return Bounded(ceiling, ceiling <= highest + slack, points[np.argsort(-values)])
+
+    def _next_batch(self, waiting: _Boxes, batch_size: int, units: Array) -> tuple[_Boxes, _Boxes]:
+        """The halves of the highest boxes, and the other boxes. A few are cut further, at no extra cost."""
+        count = min(batch_size // 2, len(waiting.lower))
+        is_taken = np.zeros(len(waiting.lower), bool)
+        is_taken[np.argpartition(-waiting.ceilings, count - 1)[:count]] = True
+        batch = waiting[is_taken].halved(units)
+        while len(batch.lower) * self.numbers_per_box < _NUMBERS_PER_ARRAY:
+            batch = batch.halved(units)
+        return batch, waiting[~is_taken]
+
+    def _examined(self, batch: _Boxes, enough: float) -> tuple[_Boxes, Array]:
+        """The boxes with their own ceilings, and a point in each that its model takes for the highest."""
+        branches = self.enclose(Model.of_boxes(batch.lower, batch.upper))
+        bounds, places = zip(
+            *(ceilings(each, batch.lower.shape[1], enough) for each in branches), strict=True
+        )
+        shares = (np.array(places)[np.argmax(bounds, axis=0), np.arange(len(batch.lower))] + 1) / 2
+        summits = np.minimum(batch.lower + shares * (batch.upper - batch.lower), batch.upper)
+        return batch._replace(ceilings=np.minimum(batch.ceilings, np.max(bounds, axis=0))), summits
+
+    def _witnesses(self, batch: _Boxes, summits: Array, enough: float, slack: float) -> tuple[Array, Array]:
+        """Some summits with the function's values, which also check that the bounds are of that function."""
+        chosen = np.argsort(-batch.ceilings)[
+            : max(_WITNESSES, np.count_nonzero(batch.ceilings > enough) // 4)
+        ]
+        heights = self.evaluate(summits[chosen])
+        if (heights > batch.ceilings[chosen] + slack).any():
+            raise NotCoveredError("code that treats bounds and numbers differently")
+        return summits[chosen], heights

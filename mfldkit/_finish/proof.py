@@ -1,0 +1,136 @@
+"""A proven ceiling on the score, from bounds that pass through the objective's own code.
+
+A call of `solve` or `certify` sets a `Prover` for all the work below it. By default a proof may cost about as
+much as a solve does. That cost is counted in operations, so a seed gives the same result on any machine.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfldkit._derivatives.context import setting
+from mfldkit._derivatives.functions import UNDEFINED
+from mfldkit._enclosures.arrays import Enclosure, model_of
+from mfldkit._enclosures.branching import Bounded, BranchAndBound
+from mfldkit._enclosures.models import Ledger, Model, NotCoveredError, ledger, negative
+from mfldkit._finish.score import Score
+from mfldkit._interfaces.atlas import Atlas
+from mfldkit._support.checks import Array, flag
+from mfldkit._support.logs import logger
+
+# The default work is this many numbers, a few tenths of a second, or else that of so many boxes.
+_LEAST_WORK = 1e8
+_FEWEST_BOXES = 1000
+_MOST_DIMENSIONS = 6  # beyond these, the default work closes hardly any proof
+_TRIAL_POINTS = 4
+_ROUNDING_MARGIN = 8  # the slack is at least this many times the width of the bounds at a point
+
+
+@dataclass
+class Prover:
+    """What the user asked for: True insists on a proof, False wants none, and None tries one."""
+
+    wish: bool | None
+    obstacle: str | None = None
+    """Why no proof can be tried, once that is known."""
+
+
+_prover: ContextVar[Prover | None] = ContextVar("prover", default=None)
+
+
+@contextmanager
+def proving(wish: bool | None) -> Iterator[None]:
+    """Set the argument `prove` for the work inside."""
+    with setting(_prover, Prover(None if wish is None else flag("prove", wish))):
+        yield
+
+
+def wish() -> bool | None:
+    """The argument `prove` of the running call."""
+    prover = _prover.get()
+    return None if prover is None else prover.wish
+
+
+def bounded_score(score: Score, peaks: Array, known: float, slack: float) -> Bounded | None:
+    """A ceiling within `slack` of the highest score, which is at least `known`; None if none is tried.
+
+    Raises:
+        ValueError: If the user insists on a proof that cannot be tried.
+    """
+    prover = _prover.get()
+    if prover is None or prover.obstacle is not None:
+        return None
+    if not prover.wish and score.manifold.dim > _MOST_DIMENSIONS:
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            return _EnclosedScore(score).bounded(peaks, known, slack, insists=bool(prover.wish))
+    except NotCoveredError as error:
+        if prover.wish:
+            raise ValueError(f"prove=True cannot be met, since no bound can follow {error}") from error
+        logger.debug("there is no proof, since no bound can follow %s", error)
+        prover.obstacle = str(error)
+        return None
+
+
+class _EnclosedScore:
+    def __init__(self, score: Score) -> None:
+        atlas = score.manifold.atlas()
+        if atlas is None:
+            raise NotCoveredError(f"the space {type(score.manifold).__name__}, which has no atlas")
+        if not score.kind.has_uniform_price:
+            raise NotCoveredError("a price that varies with the position")
+        self._score = score
+        self._atlas: Atlas = atlas
+
+    def bounded(self, peaks: Array, known: float, slack: float, *, insists: bool) -> Bounded:
+        manifold = self._score.manifold
+        others = manifold.sample(np.random.default_rng(0), _TRIAL_POINTS)
+        account = Ledger()
+        trial = np.concatenate([peaks[:_TRIAL_POINTS], others])
+        with setting(ledger, account):
+            slack = max(slack, _ROUNDING_MARGIN * self._rounding_at(trial, slack))
+
+        # A point has no terms, while a box has up to one for each axis and each pair of them.
+        box_work = account.numbers / len(trial) * math.comb(manifold.dim + 2, 2)
+        search = BranchAndBound(
+            enclose=lambda boxes: self._branches(self._atlas.points(Enclosure(boxes))),
+            evaluate=self._scores,
+            numbers_per_box=max(account.largest // len(trial), math.comb(manifold.dim + 2, 2)),
+            most_work=math.inf if insists else max(_LEAST_WORK, _FEWEST_BOXES * box_work),
+        )
+        found = search.bound(self._atlas.lower, self._atlas.upper, known, slack)
+        return found._replace(points=self._points(found.points))
+
+    def _rounding_at(self, points: Array, slack: float) -> float:
+        """The bounds' width at the highest point. They must hold the scores, or they are of other code."""
+        flat = points.reshape(len(points), -1)
+        branches = self._branches(Enclosure(Model.of_boxes(flat, flat.copy())))
+        low, high = np.max([branch.range for branch in branches], axis=0)
+        scores = self._score.values(points)
+        if (np.maximum(low - scores, scores - high) > high - low + slack).any():
+            raise NotCoveredError("code that treats bounds and numbers differently, as single precision does")
+        return float(np.nan_to_num(high - low, posinf=0.0)[scores.argmax()])
+
+    def _branches(self, flat: Enclosure) -> list[Model]:
+        """The score is the largest of these."""
+        score = self._score
+        slopes = score.variation.enclose(flat.reshape(len(flat), *score.manifold.point_shape))
+        if score.objective.n_channels > 1:
+            return [model_of(np.linalg.norm(slopes, axis=1))]
+        slope = model_of(slopes[:, 0])
+        return [negative(slope)] if score.kind.nonnegative else [slope, negative(slope)]
+
+    def _points(self, coordinates: Array) -> Array:
+        manifold = self._score.manifold
+        return manifold.project(self._atlas.points(coordinates).reshape(-1, *manifold.point_shape))
+
+    def _scores(self, coordinates: Array) -> Array:
+        try:
+            return self._score.values(self._points(coordinates))
+        except UNDEFINED:  # at a round point, as sin(x) / x is at 0
+            return np.full(len(coordinates), -np.inf)

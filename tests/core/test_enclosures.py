@@ -1,0 +1,151 @@
+"""Bounds that pass through NumPy code: dense samples in random boxes must lie inside them."""
+
+import autograd.numpy as anp
+import numpy as np
+import pytest
+from scipy import special
+
+from mfldkit._enclosures.arrays import Enclosure
+from mfldkit._enclosures.ceilings import ceilings
+from mfldkit._enclosures.models import Model, NotCoveredError
+from mfldkit._enclosures.operations import ARITHMETIC, COMPARISONS
+
+MATRIX = np.array([[1.5, -2.0, 0.0], [0.25, 1.0, -3.0]])
+EXPONENTS = np.array([-3, -2, -1.5, -1, -0.3, 0, 0.3, 0.5, 1, 2, 2.5, 3, 3.7, 4, 7])
+
+
+def bent(x):
+    """Two arguments that have terms of both degrees, and an error."""
+    return x[:, :1] + 0.3 * x[:, 1:] * np.sin(x[:, :1]), x[:, 1:] - 0.1 * x[:, :1] ** 2
+
+
+def in_place(x):
+    x -= 1
+    total = np.zeros_like(x)
+    total += x
+    total *= x
+    return total
+
+
+FUNCTIONS = {
+    **{f.__name__: lambda x, f=f: 1.0 * f(*bent(x)[: f.nin]) for f in [*ARITHMETIC, *COMPARISONS]},
+    **{f"{f.__name__} of an axis": f for f in ARITHMETIC if f.nin == 1},
+    **{f"power {p}": lambda x, p=p: x**p for p in EXPONENTS.tolist()},
+    "powers": lambda x: bent(x)[0] ** EXPONENTS,
+    "number to a power": lambda x: 2.5**x,
+    "where": lambda x: np.where((x > 0.5) & ~(x[:, ::-1] >= 2), np.sqrt(x), -x),
+    "NaN in a comparison": lambda x: np.where(np.log(x) < 1e6, 0.0, 1.0),
+    "sum of conditions": lambda x: 1.0 * ((x > 0) + (x > 1)) + np.sum(x < 1, axis=1, keepdims=True),
+    "any and all": lambda x: 1.0 * np.any(x > 1, axis=1) - np.all(x > 0, axis=1),
+    "clip": lambda x: np.clip(x * x[:, ::-1], -1, np.inf) + x.clip(None, 2),
+    "cancelling": lambda x: (x + 1e9) - 1e9 - x,
+    "matrix": lambda x: anp.dot(np.tanh(x @ MATRIX), MATRIX.T) + (MATRIX.T @ x.T).T.mean(1, keepdims=True),
+    "quadratic form": lambda x: np.einsum("ni,ni->n", np.sin(x) @ MATRIX, x @ MATRIX),
+    "stacks": lambda x: (
+        anp.concatenate([np.stack([x[:, 0], np.ones(len(x))], 1), np.tile(x, 2)], axis=1) ** 2
+    ),
+    "reductions": lambda x: (x @ MATRIX).max(axis=1) * np.prod(x, axis=-1) - np.min(x.cumsum(1), axis=1),
+    "norm": lambda x: np.linalg.norm(x[:, None] - MATRIX.T, axis=2),
+    "polynomial": lambda x: np.polyval([1, -2, 0, 3], x),
+    "complex": lambda x: np.abs(np.exp((1j * x[:, :1] - x[:, 1:]) * MATRIX[0]) @ (MATRIX[1] + 2j) / (1 + 1j)),
+    "complex parts": lambda x: (np.conj(1 / (x + 1j)) * np.exp(2j * x).sum(1, keepdims=True)).imag,
+    "overflowing logistic": lambda x: 1 / (1 + np.exp(-50 * x)),
+    "in place": in_place,
+}
+
+
+def random_boxes(rng, count):
+    """From points to huge boxes, near 0 and far from it. Some end on 0 or on another whole number."""
+    sizes = 10.0 ** rng.choice([-200, -9, -1, 0, 0, 0, 0.5, 1, 3, 12, 100], (count, 1))
+    lower = sizes * rng.normal(size=(count, 2))
+    lower = np.where(rng.random((count, 2)) < 0.2, np.round(lower), lower)
+    upper = lower + sizes * 10 ** rng.uniform(-6, 1, (count, 2)) * (rng.random((count, 1)) < 0.95)
+    is_mirrored = rng.random((count, 2)) < 0.5
+    return np.where(is_mirrored, -upper, lower), np.where(is_mirrored, -lower, upper)
+
+
+def polynomial(model, places):
+    terms = [plane * places[:, list(key)].prod(axis=1, keepdims=True) for key, plane in model.terms.items()]
+    return model.centre + sum(terms)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_samples_lie_within_the_interval_the_model_and_the_ceiling(name):
+    rng = np.random.default_rng(0)
+    lower, upper = random_boxes(rng, 1500)
+    function = FUNCTIONS[name]
+    with np.errstate(all="ignore"):
+        bounds = function(Enclosure(Model.of_boxes(lower, upper))).reshape(len(lower), -1)
+        model = bounds.model
+        tops, _ = ceilings(bounds[:, -1].model, 2, -np.inf)
+        n_checked = 0
+        for _ in range(30):
+            places = rng.uniform(-1.3, 1.3, lower.shape).clip(-1, 1)
+            points = (lower + (upper - lower) / 2 * (1 + places)).clip(lower, upper)
+            values = function(points.copy()).reshape(len(lower), -1)
+            is_defined = np.isfinite(values)
+            n_checked += is_defined.sum()
+            assert not (is_defined & ((values < model.low) | (values > model.high))).any()
+            assert not (is_defined & (np.abs(values - polynomial(model, places)) > model.error)).any()
+            assert not (is_defined[:, -1] & (values[:, -1] > tops)).any()
+    assert n_checked > 1000
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "equal" not in name])
+def test_the_error_falls_as_the_cube_of_the_width(name):
+    centre = np.array([[0.71, 0.33]])
+    with np.errstate(all="ignore"):
+        wide, narrow = (
+            np.max(FUNCTIONS[name](Enclosure(Model.of_boxes(centre - radius, centre + radius))).model.error)
+            for radius in (1e-2, 1e-3)
+        )
+    assert narrow < max(wide / 500, 1e-4 if name == "cancelling" else 1e-10)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3, 5])
+def test_a_quadratics_ceiling_holds_and_is_tight_if_it_is_concave(dim):
+    rng = np.random.default_rng(dim)
+    count = 200
+    x = Enclosure(Model.of_boxes(-np.ones((count, dim)), np.ones((count, dim))))
+    slopes = rng.normal(size=(count, dim)) * 10 ** rng.uniform(-2, 1, (count, 1))
+    bends = rng.normal(size=(count, dim, dim))
+    bends[:100] = bends[:100] / 10 - np.eye(dim)
+
+    def quadratic(x):
+        return (slopes * x).sum(-1) + (x[..., None] * bends * x[..., None, :]).sum((-1, -2))
+
+    tops, summits = ceilings(quadratic(x).model, dim, -np.inf)
+    samples = rng.uniform(-1.5, 1.5, (2000, count, dim)).clip(-1, 1)
+    assert (quadratic(samples) <= tops).all()
+    assert np.median((tops - quadratic(summits))[:100]) < 1e-6
+
+
+def with_a_view_changed(x):
+    column = x[:, 0]
+    column -= 1
+    return x
+
+
+def with_a_plain_total(x):
+    total = np.zeros(x.shape)
+    total += x
+    return total
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda x: np.interp(x, [0, 1], [0, 1]), "numpy.interp"),
+        (special.j0, "j0"),
+        (np.asarray, "plain array"),
+        (lambda x: x.astype(np.float32), "plain array"),
+        (lambda x: x if (x > 0).all() else -x, "if"),
+        (np.isnan, "isnan"),
+        (lambda x: np.log(x + 1j), "complex"),
+        (with_a_view_changed, "in place"),
+        (with_a_plain_total, "in place"),
+    ],
+)
+def test_what_is_not_covered_is_named(function, named):
+    with np.errstate(all="ignore"), pytest.raises(NotCoveredError, match=named):
+        function(Enclosure(Model.of_boxes(np.zeros((3, 2)), np.ones((3, 2)))))

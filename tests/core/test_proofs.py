@@ -1,0 +1,132 @@
+"""Proven gaps for a user's own functions."""
+
+import autograd.numpy as anp
+import numpy as np
+import pytest
+
+import mfldkit as mk
+
+SQUARE = mk.manifold("box", [0, 0], [1, 1])
+PLACE = np.array([0.7713, 0.1208])
+
+
+def needle(x):
+    """A bowl of least value 1, beside a well of depth 3 that no ascent finds."""
+    return 1 + anp.sum((x - 0.4) ** 2, axis=1) - 3 * anp.exp(-anp.sum((x - PLACE) ** 2, axis=1) / 1e-6)
+
+
+NEEDLE_FLOOR = needle(PLACE[None])[0]
+
+
+def test_the_proof_finds_a_well_that_the_search_misses():
+    problem = mk.Problem(mk.Integral(needle), SQUARE)
+    result = mk.solve(problem, seed=0)
+    assert result.converged and result.gap_is_proven
+    assert result.lower_bound <= result.value <= NEEDLE_FLOOR
+
+    guess = mk.solve(problem, seed=0, prove=False)
+    assert not guess.gap_is_proven
+    assert guess.value == pytest.approx(1)
+    judged = mk.certify(problem, guess.positions, guess.weights)
+    assert judged.gap_is_proven and not judged.converged
+    assert judged.lower_bound == pytest.approx(result.value, abs=1e-6)
+
+
+def with_levels(x):
+    return np.array([0.5, -0.2, 0.3])[x[:, 1].astype(int)] + (x[:, 1] == 2) * np.cos(5 * x[:, 0])
+
+
+LEAST_VALUES = {
+    "torus": (mk.manifold("torus", [2 * np.pi] * 2), lambda x: np.cos(x[:, 0]) + np.sin(3 * x[:, 1]), -2),
+    "sphere": (mk.manifold("sphere", 4), lambda x: x @ np.array([1.0, 2, -2, 4]), -5),
+    "levels": (
+        mk.manifold("product", [mk.manifold("box", 0, 1), mk.manifold("categorical", 3)]),
+        with_levels,
+        -0.7,
+    ),
+    "corner": (SQUARE, lambda x: np.sqrt(x[:, 0]) - np.exp(x[:, 1]), -np.e),
+    "kink": (mk.manifold("box", -1, 2), lambda x: 1 + np.abs(x[:, 0] - 0.3), 1),
+    "far from 0": (mk.manifold("box", 1e6, 1e6 + 5), lambda x: 2 + (x[:, 0] - 1e6 - 1) ** 2, 2),
+}
+
+
+@pytest.mark.parametrize("name", LEAST_VALUES)
+def test_the_bound_lies_just_below_a_known_minimum(name):
+    space, energy, least = LEAST_VALUES[name]
+    result = mk.solve(mk.Problem(mk.Integral(energy), space), seed=0, tol=1e-6)
+    assert result.gap_is_proven
+    assert least - 1e-5 < result.lower_bound <= least
+
+
+TIMES = np.linspace(0, 1, 24)
+INPUTS = np.random.default_rng(0).normal(size=(30, 3))
+
+
+class Repulsion(mk.Objective):
+    def value(self, positions, weights):
+        return weights @ self.first_variation(positions, weights, positions) / 2
+
+    def first_variation(self, positions, weights, at):
+        return anp.dot((1 + anp.dot(at, positions.T)) ** 2, weights)
+
+
+def waves(points):
+    return np.exp((2j * np.pi * points[:, :1] - points[:, 1:]) * TIMES)
+
+
+def network(activation, y):
+    objective = mk.objective("least_squares", X=INPUTS, y=y, activation=activation)
+    return mk.Problem(objective, mk.manifold("sphere", 3), mk.SquaredTV(0.05))
+
+
+PROBLEMS = {
+    "complex atoms": lambda: mk.Problem(
+        mk.objective("blasso", y=[1j, 2] @ waves(np.array([[1.2, 1], [3.4, 0.5]])), features=waves),
+        mk.manifold("box", [0, 0], [5, 2]),
+        mk.TV(2.0),
+    ),
+    "softplus": lambda: network("softplus", np.sin(INPUTS[:, 0])),
+    "two outputs": lambda: network("sigmoid", np.sin(INPUTS[:, :2])),
+    "own activation": lambda: network(np.sin, np.sin(INPUTS[:, 0])),
+    "sum": lambda: mk.Problem(Repulsion() + 3 * mk.Integral(lambda x: x[:, 0]), mk.manifold("sphere", 2)),
+    "constraints": lambda: mk.Problem(
+        mk.Integral(lambda x: np.cos(3 * x[:, 0])),
+        mk.manifold("box", -2, 2),
+        constraints=[mk.Integral(lambda x: x) == 0.2, mk.Integral(lambda x: x**2) <= 0.5],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_a_proven_bound_agrees_with_the_searched_one(name):
+    problem = PROBLEMS[name]()
+    proven, searched = (mk.solve(problem, seed=0, tol=1e-6, prove=prove) for prove in (True, False))
+    assert proven.gap_is_proven and proven.converged
+    assert searched.value - 2e-6 * abs(searched.value) < proven.lower_bound <= searched.value
+
+
+@pytest.mark.parametrize(
+    ("energy", "named"),
+    [
+        (lambda x: 1 + np.interp(np.asarray(x)[:, 0], [0, 1], [0, 1]), "plain array"),
+        (lambda x: 1 + np.arcsinh(x[:, 0]), "arcsinh"),
+    ],
+)
+def test_code_that_cannot_be_followed_has_no_proof_and_insisting_says_why(energy, named):
+    problem = mk.Problem(mk.Integral(energy), SQUARE)
+    result = mk.solve(problem, seed=0)
+    assert result.converged and not result.gap_is_proven
+    with pytest.raises(ValueError, match=named):
+        mk.solve(problem, seed=0, prove=True)
+
+
+def test_code_that_gives_bounds_of_another_function_has_no_proof():
+    def energy(x):
+        return (x[:, 0] - 0.5) ** 2 + (1 if hasattr(x, "model") else 2)
+
+    assert not mk.solve(mk.Problem(mk.Integral(energy), SQUARE), seed=0).gap_is_proven
+
+
+def test_prove_must_be_a_flag():
+    with pytest.raises(TypeError, match="prove"):
+        mk.solve(mk.Problem(mk.Integral(needle), SQUARE), prove="yes")
