@@ -129,7 +129,7 @@ class PointFunction:
 
     def enclose(self, points: Enclosure) -> Enclosure:
         """Bounds on the outputs, (N, m), over N boxes of points."""
-        if self.batch_error:
+        if self.batch_error > _MIXED_ROWS:
             raise NotCoveredError(f"{self.name}, whose rows depend on each other or on chance")
         try:
             return Enclosure(model_of(self._call(points.copy()))).reshape(len(points), self.size)

@@ -5,7 +5,9 @@
     kinks       maxima, comparisons and choices
     operations  NumPy's and SciPy's functions in those terms
     complexes   complex arithmetic in real parts
-    arrays      `Enclosure`, which NumPy takes for an array
+    proxy       what an object needs in order to pass for an array
+    arrays      `Enclosure`, the proxy that holds models
+    duals       the proxy for parameters, which gives derivatives in them
     ceilings    the largest value that a model allows
     branching   branch and bound
 

@@ -24,7 +24,14 @@ _NUMBERS_PER_ARRAY = 1500
 # The arrays of a batch of boxes hold up to this many numbers, so that they stay in the processor's cache.
 _BATCH_NUMBERS = 16 * _NUMBERS_PER_ARRAY
 _MOST_OPEN_BOXES = 2**22  # under 1 GB
+_INACCURACY = 1e-6  # of values that come from differences, splines or single precision
 _WITNESSES = 16  # the boxes of a batch at whose summits the function itself is called
+
+
+def require_same_function(excesses: Array, values: Array, slack: float) -> None:
+    """Refuse bounds that a function's own `values` exceed by more than their inaccuracy."""
+    if (excesses > slack + _INACCURACY * np.abs(values)).any():
+        raise NotCoveredError("code that treats bounds and numbers differently")
 
 
 class Bounded(NamedTuple):
@@ -130,6 +137,5 @@ class BranchAndBound:
             : max(_WITNESSES, np.count_nonzero(batch.ceilings > enough) // 4)
         ]
         heights = self.evaluate(summits[chosen])
-        if (heights > batch.ceilings[chosen] + slack).any():
-            raise NotCoveredError("code that treats bounds and numbers differently")
+        require_same_function(heights - batch.ceilings[chosen], heights, slack)
         return summits[chosen], heights

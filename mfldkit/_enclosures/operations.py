@@ -86,6 +86,8 @@ def _erfc(model: Model) -> Model:
 
 def _xlogy(left: Model, right: Model) -> Model:
     """It is 0 where x is, whatever y is."""
+    if left is right:
+        return composed(smooth.X_LOG_X, left)
     return kinks.chosen(_not(_equal(left, _number(0))), times(left, _log(right)), _number(0))
 
 
@@ -117,7 +119,6 @@ ARITHMETIC: dict[np.ufunc, Callable[..., Model]] = {
     np.subtract: _minus,
     np.multiply: _multiply,
     np.divide: _divide,
-    np.reciprocal: _reciprocal,
     np.power: _power,
     np.float_power: _power,
     np.square: _square,
@@ -137,8 +138,8 @@ ARITHMETIC: dict[np.ufunc, Callable[..., Model]] = {
     np.arctan: partial(composed, smooth.ARCTAN),
     np.deg2rad: partial(_scaled, math.pi / 180),
     np.radians: partial(_scaled, math.pi / 180),
-    np.sinh: lambda z: _scaled(0.5, _minus(_exp(z), _exp(negative(z)))),
-    np.cosh: lambda z: _scaled(0.5, plus(_exp(z), _exp(negative(z)))),
+    np.sinh: partial(composed, smooth.SINH),
+    np.cosh: partial(composed, smooth.COSH),
     np.tanh: _tanh,
     np.absolute: kinks.absolute,
     np.fabs: kinks.absolute,
@@ -153,6 +154,7 @@ ARITHMETIC: dict[np.ufunc, Callable[..., Model]] = {
     special.log_expit: lambda z: negative(_softplus(negative(z))),
     special.logit: lambda z: _minus(_log(z), _log(_shifted(1, negative(z)))),
     special.ndtr: _normal_cdf,
+    special.log_ndtr: lambda z: _log(_normal_cdf(z)),
     special.erf: lambda z: _shifted(1, negative(_erfc(z))),
     special.erfc: _erfc,
     special.xlogy: _xlogy,

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, xlogy
 
 from mfldkit._enclosures.models import EPSILON, ROUNDING, UNDERFLOW, Model, Plane, crossed, merged, rounded
 from mfldkit._support.checks import Array
@@ -84,6 +84,18 @@ LOG = Rule(
 )
 
 
+def _x_log_x_image(low: Array, high: Array) -> tuple[Plane, Plane]:
+    """It is convex, and least at 1/e."""
+    lowest = np.clip(1 / math.e, low, high)
+    return xlogy(lowest, lowest), np.maximum(xlogy(low, low), xlogy(high, high))
+
+
+# Near 1/e its slope log x + 1 loses its digits, but there the value's allowance covers that.
+X_LOG_X = Rule(
+    lambda x: (xlogy(x, x), np.log(x) + 1, 1 / x), _x_log_x_image, lambda low, high: low**-2.0, least=0.0
+)
+
+
 def power(exponent: Plane) -> Rule:
     """x^p, for a number p or an array of them."""
     factors = [1.0, exponent, exponent * (exponent - 1), exponent * (exponent - 1) * (exponent - 2)]
@@ -93,9 +105,9 @@ def power(exponent: Plane) -> Rule:
         return factors[order] * x ** ((exponent - order) * (factors[order] != 0))
 
     def image(low: Array, high: Array) -> tuple[Plane, Plane]:
-        ends = (low + 0.0) ** exponent, (high + 0.0) ** exponent  # −0.0 would lie left of a pole
+        ends = low**exponent, high**exponent
         least, most = np.minimum(*ends), np.maximum(*ends) + UNDERFLOW
-        has_zero = (low < 0) & (high >= 0)
+        has_zero = (low <= 0) & (high >= 0)  # an end of 0 may stand for −0.0, which lies left of a pole
         if not has_zero.any():
             return least, most
         at_zero = np.where(exponent > 0, 0.0, np.where(exponent % 2 == 1, -np.inf, np.inf))
@@ -135,6 +147,18 @@ def _wave(function: Callable[[Array], Array], slope: Callable[[Array], Array]) -
 
 SIN = _wave(np.sin, np.cos)
 COS = _wave(np.cos, lambda x: -np.sin(x))
+
+
+SINH = Rule(
+    lambda x: (np.sinh(x), np.cosh(x), np.sinh(x)),
+    _rising(np.sinh),
+    lambda low, high: np.cosh(np.maximum(-low, high)),
+)
+COSH = Rule(
+    lambda x: (np.cosh(x), np.sinh(x), np.cosh(x)),
+    lambda low, high: (np.cosh(_nearest(low, high)), np.cosh(np.maximum(-low, high))),
+    lambda low, high: np.sinh(np.maximum(-low, high)),
+)
 
 
 def _logistic(x: Array) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 from mfldkit._derivatives.context import setting
 from mfldkit._derivatives.functions import UNDEFINED
 from mfldkit._enclosures.arrays import Enclosure, model_of
-from mfldkit._enclosures.branching import Bounded, BranchAndBound
+from mfldkit._enclosures.branching import Bounded, BranchAndBound, require_same_function
 from mfldkit._enclosures.models import Ledger, Model, NotCoveredError, ledger, negative
 from mfldkit._finish.score import Score
 from mfldkit._interfaces.atlas import Atlas
@@ -23,7 +23,7 @@ from mfldkit._support.checks import Array, flag
 from mfldkit._support.logs import logger
 
 # The default work is this many numbers, a few tenths of a second, or else that of so many boxes.
-_LEAST_WORK = 1e8
+_LEAST_WORK = 6e7
 _FEWEST_BOXES = 1000
 _MOST_DIMENSIONS = 6  # beyond these, the default work closes hardly any proof
 _TRIAL_POINTS = 4
@@ -107,14 +107,15 @@ class _EnclosedScore:
         return found._replace(points=self._points(found.points))
 
     def _rounding_at(self, points: Array, slack: float) -> float:
-        """The bounds' width at the highest point. They must hold the scores, or they are of other code."""
+        """How far the bounds at the highest points lie from each other, and from the scores."""
         flat = points.reshape(len(points), -1)
         branches = self._branches(Enclosure(Model.of_boxes(flat, flat.copy())))
         low, high = np.max([branch.range for branch in branches], axis=0)
         scores = self._score.values(points)
-        if (np.maximum(low - scores, scores - high) > high - low + slack).any():
-            raise NotCoveredError("code that treats bounds and numbers differently, as single precision does")
-        return float(np.nan_to_num(high - low, posinf=0.0)[scores.argmax()])
+        require_same_function(np.maximum(low - scores, scores - high), np.abs(scores).max(), slack)
+        widths = np.maximum(high, scores) - np.minimum(low, scores)
+        is_near_top = scores >= scores.max() - slack
+        return float(widths.max(initial=0.0, where=is_near_top & (widths < np.inf)))
 
     def _branches(self, flat: Enclosure) -> list[Model]:
         """The score is the largest of these."""

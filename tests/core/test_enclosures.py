@@ -27,6 +27,13 @@ def in_place(x):
     return total
 
 
+def with_its_conjugate_changed(x):
+    double = 2 * x
+    same = double.conj()
+    same -= 1
+    return double
+
+
 FUNCTIONS = {
     **{f.__name__: lambda x, f=f: 1.0 * f(*bent(x)[: f.nin]) for f in [*ARITHMETIC, *COMPARISONS]},
     **{f"{f.__name__} of an axis": f for f in ARITHMETIC if f.nin == 1},
@@ -51,6 +58,13 @@ FUNCTIONS = {
     "complex parts": lambda x: (np.conj(1 / (x + 1j)) * np.exp(2j * x).sum(1, keepdims=True)).imag,
     "overflowing logistic": lambda x: 1 / (1 + np.exp(-50 * x)),
     "in place": in_place,
+    "x log x": lambda x: special.xlogy(x, x),
+    "differences": lambda x: np.diff(np.exp(x), axis=1),
+    "signed zero": lambda x: np.arctan(1 / (x * (x > 0))),
+    "products of conditions": lambda x: np.prod(x > 0, axis=1) + np.prod(x > -1, axis=1),
+    "joined conditions": lambda x: np.concatenate([x > 0], axis=1, dtype=float) + (x > -1),
+    "listed conditions": lambda x: 1.0 * ((x > 0) + [True, False]) + (x > 1).astype(int),
+    "own conjugate": with_its_conjugate_changed,
 }
 
 
@@ -126,6 +140,12 @@ def with_a_view_changed(x):
     return x
 
 
+def with_an_entry_changed(x):
+    entry = x[0, 0]
+    entry *= 0
+    return entry
+
+
 def with_a_plain_total(x):
     total = np.zeros(x.shape)
     total += x
@@ -144,6 +164,8 @@ def with_a_plain_total(x):
         (lambda x: np.log(x + 1j), "complex"),
         (with_a_view_changed, "in place"),
         (with_a_plain_total, "in place"),
+        (with_an_entry_changed, "in place"),
+        (lambda x: (x > 0.5) * np.uint8(200) + np.uint8(100), "uint8"),
     ],
 )
 def test_what_is_not_covered_is_named(function, named):

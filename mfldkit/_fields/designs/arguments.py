@@ -36,6 +36,7 @@ class DesignSolverArguments(TypedDict):
 
     tol: float | None
     max_time: float | None
+    prove: NotRequired[bool | None]
     seed: np.random.Generator
     progress: bool
 

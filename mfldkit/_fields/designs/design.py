@@ -101,6 +101,7 @@ class Design(Displayed):
             problem,
             tol=solver["tol"],
             max_time=solving_seconds(plans),
+            prove=solver.get("prove"),
             seed=solver["seed"],
             init=plans[0].start if statement.is_plain else None,
             progress=solver["progress"],

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mfldkit._fields.designs.names import NamedArray, checked_names
+from mfldkit._fields.designs.names import checked_names, named
 from mfldkit._fields.designs.spaces import SpaceLike, design_space, region_of
 from mfldkit._fields.designs.tables import DataFrame, is_frame
 from mfldkit._support.checks import Array, real_array
@@ -54,16 +54,16 @@ class Factors:
         """Points of the manifold as an array for the user."""
         if not self._numeric_levels:
             return points
-        shown = points.copy()
+        columns = list(points.T)
         for column, levels in self._numeric_levels.items():
-            shown[:, column] = levels[points[:, column].astype(int)]
-        return shown
+            columns[column] = levels[columns[column].astype(int)].astype(float)
+        return np.stack(columns, axis=1)
 
     def model_input(self, points: Array) -> Array:
         """Points of the manifold as the x that a model gets."""
         if not self._is_named:
             return self.shown(points)
-        return NamedArray.of(self.shown(points), self.names, self.indexed_labels)
+        return named(self.shown(points), self.names, self.indexed_labels)
 
     @property
     def indexed_labels(self) -> dict[int, Array]:

@@ -25,7 +25,8 @@ _CLOGLOG_LIMITS = (-700, 50)
 
 
 def _logit(eta: Array) -> Array:
-    return np.exp(-np.abs(eta) / 2) / (1 + np.exp(-np.abs(eta)))
+    with np.errstate(over="ignore"):
+        return 0.5 / np.cosh(eta / 2)
 
 
 def _probit(eta: Array) -> Array:
@@ -64,7 +65,7 @@ def root_weight_function(family: str | WeightFunction | None) -> Callable[[Array
 
 
 def _root_of_own_weight(family: WeightFunction, means: Array) -> Array:
-    weights = np.asarray(family(means.copy()))
-    if weights.shape not in ((), means.shape):
-        raise ValueError(f"family must give a weight for each value, but {means.shape} gave {weights.shape}")
+    weights = family(means.copy())
+    if (shape := np.shape(weights)) not in ((), means.shape):
+        raise ValueError(f"family must give a weight for each value, but {means.shape} gave {shape}")
     return np.sqrt(np.broadcast_to(weights, means.shape))

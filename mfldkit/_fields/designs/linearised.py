@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mfldkit._derivatives.jacobian import Jacobian
+from mfldkit._enclosures.arrays import Enclosure
+from mfldkit._enclosures.duals import Dual, as_dual
 from mfldkit._fields.designs.factors import Factors
 from mfldkit._fields.designs.families import WeightFunction, root_weight_function
 from mfldkit._fields.designs.model import ModelRegressors, UserModel
-from mfldkit._fields.designs.names import NamedArray
+from mfldkit._fields.designs.names import named
 from mfldkit._fields.designs.progress import count_model_call
 from mfldkit._fields.designs.responses import decorrelating_matrix
 from mfldkit._fields.designs.theta import ThetaLike, read_theta
@@ -93,7 +95,10 @@ class LinearisedRegressors(ModelRegressors):
         most_points = _points_to_calibrate(deadline.clock() - began, self.samples.shape[1])
         self._jacobian = _DesignJacobian(self._mean, self.samples, lambda n: probe(int(min(n, most_points))))
 
-    def __call__(self, points: MaybeTraced) -> Array:
+    def __call__(self, points: MaybeTraced) -> MaybeTraced:
+        if isinstance(points, Enclosure):
+            rows = np.stack([self._enclosed_rows(points, theta) for theta in self.samples], axis=1)
+            return self._laid_out(rows)
         if not isinstance(points, np.ndarray):
             raise TypeError("a model's derivatives in the factors are differenced, not traced")
         return self._rows(points, self._jacobian)
@@ -144,6 +149,17 @@ class LinearisedRegressors(ModelRegressors):
             limiting_roots = self._root_weight(np.clip(means, -_HUGE_PREDICTOR, _HUGE_PREDICTOR))
             rows[~is_finite] = np.nan
             rows[np.isinf(means) & (limiting_roots == 0)] = 0.0
+        return self._laid_out(rows)
+
+    def _enclosed_rows(self, points: Enclosure, theta: Array) -> MaybeTraced:
+        """Bounds on the regressors of one prior sample, from the exact derivatives."""
+        settings = self._factors.model_input(points.copy())
+        output = as_dual(self._model(settings, self._named(Dual.of_parameters(theta.copy()))))
+        means = output.reshape(self._shape_of_means(len(points)))
+        slopes = np.stack([means.slope(index) for index in range(len(theta))], axis=-1)
+        return slopes * self._root_weight(means.value)[..., None] if self._has_family else slopes
+
+    def _laid_out(self, rows: MaybeTraced) -> MaybeTraced:
         if self._decorrelating is not None:
             by_response = rows.reshape(*rows.shape[:2], len(self._decorrelating), rows.shape[-1])
             rows = (self._decorrelating @ by_response).reshape(rows.shape)
@@ -168,10 +184,10 @@ class LinearisedRegressors(ModelRegressors):
             _, slopes = jacobian(every_index)
         return slopes.swapaxes(0, 1)
 
-    def _named(self, theta: Array) -> Array:
+    def _named(self, theta: MaybeTraced) -> MaybeTraced:
         if self.parameters is None:
             return theta
-        return NamedArray.of(theta, self.parameters)
+        return named(theta, self.parameters)
 
     def _output(self, points: Array, theta: Array) -> Array:
         count_model_call()
@@ -179,8 +195,10 @@ class LinearisedRegressors(ModelRegressors):
         return np.array(self._model(self._factors.model_input(points.copy()), self._named(theta.copy())))
 
     def _mean(self, points: Array, theta: Array) -> Array:
-        shape = (len(points),) if self.n_responses is None else (len(points), self.n_responses)
-        return self._output(points, theta).reshape(shape)
+        return self._output(points, theta).reshape(self._shape_of_means(len(points)))
+
+    def _shape_of_means(self, count: int) -> tuple[int, ...]:
+        return (count,) if self.n_responses is None else (count, self.n_responses)
 
     def _checked_responses(self, points: Array) -> int | None:
         """Try the model, and return its number of responses if it has several."""

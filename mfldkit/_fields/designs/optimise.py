@@ -49,6 +49,7 @@ def optimal_design(
     parameters: Sequence[str] | None = None,
     tol: float | None = None,
     max_time: float | None = None,
+    prove: bool | None = None,
     seed: int | np.random.Generator | None = None,
     progress: bool = True,
 ) -> Design:
@@ -83,12 +84,15 @@ def optimal_design(
         factors: Names for the columns of x, unless `space` is a mapping.
         parameters: Names for the parameters, unless `theta` is a mapping.
         tol: The loss of efficiency to allow: by default 1e-7, for E 1e-6, and more for a noisy model.
+        prove: As in `solve`: True insists on a proof of the bound, and False wants none.
         max_time: Seconds for the whole call, after which the best design so far is returned, with a
             warning. A prior that is too large for that time is thinned, also with a warning.
         seed: Makes the run repeatable.
         progress: Whether a long run shows a bar in a terminal.
     """
-    solver = DesignSolverArguments(tol=tol, max_time=max_time, seed=generator(seed), progress=progress)
+    solver = DesignSolverArguments(
+        tol=tol, max_time=max_time, prove=prove, seed=generator(seed), progress=progress
+    )
     options = _ModelOptions(
         model, theta, family, prior_weights, c, moments, interest, responses, covariance, parameters
     )

@@ -92,8 +92,9 @@ class ConstrainedState:
         return dataclasses.replace(self, original=dataclasses.replace(self.original, **changes))
 
     def with_bound(self, lower_bound: float, source: DualMeasure) -> "ConstrainedState":
-        """This state, with another best bound."""
-        return dataclasses.replace(self.with_original(lower_bound=lower_bound), dual_measure=source)
+        """This state, with another best bound, which comes from a quick search."""
+        state = self.with_original(lower_bound=lower_bound, is_proven=False)
+        return dataclasses.replace(state, dual_measure=source)
 
 
 class MethodOfMultipliers(Finish[ConstrainedState]):

@@ -15,7 +15,7 @@ from typing import cast
 
 import numpy as np
 
-from mfldkit.interfaces import Array, PointFunction, Pullback, Restriction, Variation
+from mfldkit.interfaces import Array, Enclosure, PointFunction, Pullback, Restriction, Variation
 from mfldkit_plugins.objectives.design.factorisation import (
     InformationFactors,
     WhitenedCriterion,
@@ -118,6 +118,12 @@ class SensitivityFunction(Variation):
         images = self._criterion.layout.by_sample(flat) @ self._dual_root
         dual_times_rows = self._criterion.layout.by_point(images @ self._dual_root.swapaxes(1, 2))
         return self._negated_squares(images), lambda cotangents: pullback(-2 * cotangents * dual_times_rows)
+
+    def enclose(self, points: Enclosure) -> Enclosure:
+        rows = self._criterion.regressors.enclose(points).reshape(len(points), *self._criterion.layout)
+        images = (rows @ self._dual_root).reshape(len(points), -1)
+        negated_squares: Enclosure = -np.sum(images**2, axis=1, keepdims=True)
+        return negated_squares
 
     def lower_bound(self, peak: float) -> float:
         """The value of sup s / ∫ s dη times this design's information, which no design exceeds."""

@@ -16,7 +16,7 @@ from scipy.interpolate import NdBSpline, make_interp_spline
 from scipy.ndimage import maximum_filter1d
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, PointFunction, is_out_of_time
+from mfldkit.interfaces import Array, Enclosure, PointFunction, is_out_of_time
 from mfldkit_plugins.objectives.design.regressors import MaybeTraced, NamedRegressors
 
 _DEGREE = 7  # smooth models then need few nodes, and uneven ones do not yet make the spline ring
@@ -54,7 +54,9 @@ class SplineRegressors:
     lower: Array
     upper: Array
 
-    def __call__(self, points: MaybeTraced) -> Array:
+    def __call__(self, points: MaybeTraced) -> MaybeTraced:
+        if isinstance(points, Enclosure):
+            return self.exact.enclose(points).reshape(len(points), *self.exact.output_shape)
         if not isinstance(points, np.ndarray):
             raise TypeError("a spline is differenced, not traced")
         rows = self.spline(points)
