@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfldkit._derivatives.context import setting
 from mfldkit._enclosures.ceilings import ceilings
-from mfldkit._enclosures.models import EPSILON, Ledger, Model, NotCoveredError, ledger
+from mfldkit._enclosures.models import EPSILON, Ledger, Model, NotCoveredError
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
@@ -92,7 +91,7 @@ class BranchAndBound:
 
         while len(waiting.lower) and not (is_stuck or is_out_of_time()):
             batch, waiting = self._next_batch(waiting, batch_size, units)
-            with setting(ledger, account):
+            with account.open():
                 batch, summits = self._examined(batch, highest + slack)
             seen, heights = self._witnesses(batch, summits, highest + slack, slack)
             is_new = heights > known + slack

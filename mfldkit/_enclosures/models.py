@@ -12,7 +12,8 @@ Math. 4 (2003).
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -50,8 +51,17 @@ class Ledger:
     largest: int = 1
     """The most entries in one array."""
 
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """Count the operations inside a `with` block."""
+        token = _ledger.set(self)
+        try:
+            yield
+        finally:
+            _ledger.reset(token)
 
-ledger: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
+
+_ledger: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +120,7 @@ class Model:
 
 def rounded(draft: Model, rounding: float = ROUNDING) -> Model:
     """Widen a result for its rounding. Where the polynomial says less than the interval, drop it."""
-    if (account := ledger.get()) is not None:
+    if (account := _ledger.get()) is not None:
         account.numbers += (1 + len(draft.terms)) * draft.centre.size
         account.arrays += 1 + len(draft.terms)
         account.largest = max(account.largest, draft.centre.size)

@@ -6,6 +6,7 @@ proven, or else a much longer search must find nothing higher.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,7 +36,7 @@ _PEAKS_REVISITED = 30  # the best peaks of one search, from which the next one a
 
 _SEARCHES_PER_PROOF = 10  # about what the start of a proof costs, which no deadline can cut short
 _PROOF_SHARE = 1 / 8  # of tol, that a proof may leave between its bound and the true peak
-_THOROUGH_PROOF_TOL = 1e-9  # below every default tol, so that a proof's slack never decides convergence
+_THOROUGH_PROOF_TOL = 1e-9  # below every default tol
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def certificate_for(
     time_left = seconds_left()
     has_time = time_left == math.inf or time_left > _SEARCHES_PER_PROOF * (time_before - time_left)
     if has_time and (is_within_tol or prove):
-        proven, peaks = _proven(score, peaks, tol)
+        proven, peaks = _proven(score, peaks, tol, lambda bound: kind.gap(atoms, bound) <= tol)
         if proven is not None:
             return proven
         quick = _certificate(score, peaks, peaks.highest)
@@ -82,26 +83,42 @@ def certificate_for(
 
 
 def thorough_certificate(
-    kind: Kind, atoms: Atoms, rng: np.random.Generator, anchors: Array | None = None
+    kind: Kind,
+    atoms: Atoms,
+    rng: np.random.Generator,
+    is_enough: Callable[[float], bool],
+    anchors: Array | None = None,
 ) -> Certificate:
     """The bound at `atoms`, proven or else from the longest search, whatever the gap.
 
-    The search starts at the atoms, and at any `anchors`.
+    `is_enough` says whether a bound closes the caller's gap. The search starts at the atoms, and at any `anchors`.
     """
     if not math.isfinite(atoms.value):
         return Certificate(-math.inf, False, atoms.points[:0])
     score = Score(kind, kind.linearised(atoms))
     starts = atoms.points if anchors is None else np.concatenate([atoms.points, anchors])
-    proven, peaks = _proven(score, search(score, rng, starts, 1), _THOROUGH_PROOF_TOL)
+    proven, peaks = _proven(score, search(score, rng, starts, 1), _THOROUGH_PROOF_TOL, is_enough)
     return proven or _confirmed(score, peaks, rng, math.inf, atoms)
 
 
-def _proven(score: Score, peaks: Peaks, tol: float) -> tuple[Certificate | None, Peaks]:
-    """The certificate from a proven ceiling on the score, if there is one, and the peaks now known."""
+def _proven(
+    score: Score, peaks: Peaks, tol: float, is_enough: Callable[[float], bool]
+) -> tuple[Certificate | None, Peaks]:
+    """The certificate from a proven ceiling on the score, if there is one, and the peaks now known.
+
+    Unless the user insists, a proof is dropped if only its own slack or rounding keeps the gap open.
+    """
+
+    def is_spoilt_by(ceiling: float, peak: float) -> bool:
+        loose, tight = (score.kind.lower_bound(score.linear, each) for each in (ceiling, peak))
+        return is_enough(tight) and not is_enough(loose)
+
     if wish() is False:
         return None, peaks
     peak = max(peaks.highest, score.level)
     slack = tol * _PROOF_SHARE * score.kind.score_per_gap(score.linear.atoms, peak)
+    while math.isfinite(slack) and is_spoilt_by(peak + slack, peak):
+        slack *= _PROOF_SHARE
     own = score.supremum(peak + slack)
     proof = bounded_score(score, peaks.points, peak, slack) if own is None else Bounded(own[0], True, own[1])
     if proof is None:
@@ -111,7 +128,7 @@ def _proven(score: Score, peaks: Peaks, tol: float) -> tuple[Certificate | None,
         peaks = Peaks.ranked(
             np.concatenate([seen, peaks.points]), np.append(score.values(seen), peaks.scores)
         )
-    if not (is_complete or wish()):
+    if not wish() and (not is_complete or is_spoilt_by(ceiling, max(peaks.highest, score.level))):
         return None, peaks
     logger.debug("proof: the score is at most %.12g, against a level of %.12g", ceiling, score.level)
     is_proven = not score.kind.bound_is_guessed(score.linear)

@@ -8,6 +8,7 @@ Source: Nesterov, "Smooth minimization of non-smooth functions", 2005, doi:10.10
 """
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
@@ -136,7 +137,7 @@ class Continuation(Finish[ContinuationState]):
             # The first approximation's bias shows in the weights long after it has left the value.
             if level == 0 and not self._is_last(level):
                 return self._round(dataclasses.replace(state, smooth=smooth), 1, rng)
-            confirmed = self._confirmed(dual_point, rng)
+            confirmed = self._confirmed(dual_point, atoms, rng)
             bound = confirmed.lower_bound
             is_proven = confirmed.is_proven
             smooth = dataclasses.replace(smooth, candidates=confirmed.violators[: rounds.MOST_CANDIDATES])
@@ -159,15 +160,17 @@ class Continuation(Finish[ContinuationState]):
             return earlier
         return atoms
 
-    def _confirmed(self, dual_point: DualPoint, rng: np.random.Generator) -> Certificate:
+    def _confirmed(self, dual_point: DualPoint, best: Atoms, rng: np.random.Generator) -> Certificate:
         """The original's bound again, by the longest search."""
         kind = self._levels[dual_point.level]
         atoms = kind.atoms(dual_point.points, dual_point.weights)
-        certificate = thorough_certificate(kind, atoms, rng)
+        translated = functools.partial(kind.objective.original_bound, atoms.points, atoms.weights)
+        certificate = thorough_certificate(
+            kind, atoms, rng, lambda bound: self.kind.gap(best, translated(bound)) <= self.goal.tol
+        )
         if certificate.is_cut_short:
             return certificate
-        bound = kind.objective.original_bound(atoms.points, atoms.weights, certificate.lower_bound)
-        return dataclasses.replace(certificate, lower_bound=bound)
+        return dataclasses.replace(certificate, lower_bound=translated(certificate.lower_bound))
 
     def _level_is_solved(self) -> bool:
         kind, smooth = self._levels[self._now.level], self._now.smooth

@@ -16,7 +16,7 @@ from mfldkit._derivatives.context import setting
 from mfldkit._derivatives.functions import UNDEFINED
 from mfldkit._enclosures.arrays import Enclosure, model_of
 from mfldkit._enclosures.branching import Bounded, BranchAndBound, require_same_function
-from mfldkit._enclosures.models import Ledger, Model, NotCoveredError, ledger, negative
+from mfldkit._enclosures.models import Ledger, Model, NotCoveredError, negative
 from mfldkit._finish.score import Score
 from mfldkit._interfaces.atlas import Atlas
 from mfldkit._support.checks import Array, flag
@@ -92,7 +92,7 @@ class _EnclosedScore:
         others = manifold.sample(np.random.default_rng(0), _TRIAL_POINTS)
         account = Ledger()
         trial = np.concatenate([peaks[:_TRIAL_POINTS], others])
-        with setting(ledger, account):
+        with account.open():
             slack = max(slack, _ROUNDING_MARGIN * self._rounding_at(trial, slack))
 
         # A point has no terms, while a box has up to one for each axis and each pair of them.

@@ -53,7 +53,9 @@ def certify(
         must_solve = not isinstance(finish, SlidingFrankWolfe)
         failures: tuple[str, ...] = ()
         if not must_solve:
-            certificate = thorough_certificate(kind, atoms, rng)
+            certificate = thorough_certificate(
+                kind, atoms, rng, lambda bound: kind.gap(atoms, bound) <= objective.default_tol
+            )
             lower_bound = certificate.lower_bound
             is_proven = certificate.is_proven
             must_solve = (

@@ -17,6 +17,7 @@ import mfldkit_plugins
 CORE = [
     {"_support", "_stored"},
     {"_linalg"},
+    {"_enclosures"},
     {"_derivatives"},
     {"_interfaces", "hookspecs"},
     {"_model", "_result"},

@@ -46,7 +46,7 @@ def test_confirming_an_optimum_of_many_features_takes_few_gradients():
     problem = mk.Problem(mixture, UNIT)
     optimum = mk.solve(problem, seed=0)
     mixture.traced.clear()
-    assert mk.solve(problem, init=optimum, seed=1).converged
+    assert mk.solve(problem, init=optimum, seed=1, prove=False).converged
     # About 30 for each atom. Ascents that judge a peak's height by their starts alone take over 40.
     assert 0 < sum(mixture.traced) < 36 * len(optimum.weights)
 

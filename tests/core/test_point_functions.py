@@ -161,17 +161,22 @@ def test_a_change_of_shape_is_reported_by_name(change):
             call(POINTS)
 
 
-@pytest.mark.parametrize("n_good_calls", [2, 4, 7, 11, 29, 99])
-def test_a_change_of_shape_at_any_stage_of_a_fit_is_reported_by_name(n_good_calls):
+def test_a_change_of_shape_at_any_stage_of_a_fit_is_reported_by_name():
     times = np.linspace(0, 1, 12)
-    calls = []
 
-    def features(points):
-        calls.append(len(points))
-        return anp.exp(-30 * (points - times) ** 2)[:, len(calls) > n_good_calls :]
+    def count_calls(n_good_calls):
+        calls = []
 
-    with pytest.raises(ValueError, match="features changed the shape of its output"):
+        def features(points):
+            calls.append(len(points))
+            return anp.exp(-30 * (points - times) ** 2)[:, len(calls) > n_good_calls :]
+
         mk.recover(np.exp(-30 * (0.3 - times) ** 2), features, mk.manifold("box", 0, 1), noise=0.01, seed=0)
+        return len(calls)
+
+    for n_good_calls in range(2, count_calls(np.inf)):
+        with pytest.raises(ValueError, match="features changed the shape of its output"):
+            count_calls(n_good_calls)
 
 
 @pytest.mark.parametrize("is_traced", [True, False])

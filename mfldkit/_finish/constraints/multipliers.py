@@ -370,7 +370,10 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         kind = self._augmented(dual.augmentation)
         # The bound may be older than the best measure, whose atoms may sit on a peak that it missed.
         atoms = kind.atoms(dual.points, dual.weights)
-        confirmed = thorough_certificate(kind, atoms, rng, anchors=self.best.atoms.points)
+        best = self.best.atoms
+        confirmed = thorough_certificate(
+            kind, atoms, rng, lambda bound: self.gap(best, bound) <= self.goal.tol, anchors=best.points
+        )
         if confirmed.is_cut_short:
             return self._now
         state = self._now.with_original(lower_bound=confirmed.lower_bound, is_proven=confirmed.is_proven)
