@@ -91,7 +91,8 @@ def thorough_certificate(
 ) -> Certificate:
     """The bound at `atoms`, proven or else from the longest search, whatever the gap.
 
-    `is_enough` says whether a bound closes the caller's gap. The search starts at the atoms, and at any `anchors`.
+    `is_enough` says whether a bound closes the caller's gap. The search starts at the atoms, and at any
+    `anchors`.
     """
     if not math.isfinite(atoms.value):
         return Certificate(-math.inf, False, atoms.points[:0])

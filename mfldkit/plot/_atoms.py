@@ -135,9 +135,7 @@ def _periodogram(fit: LineSpectrum) -> tuple[Array, Array]:
     signal = np.where(is_seen, channels - np.nanmean(channels, axis=0), 0)[is_kept]
     times = fit.t[is_kept] - np.nanmin(fit.t)
 
-    band = fit.problem.manifold.coordinates()
-    lower = float(band.lower[0])
-    upper = float(band.upper[0])
+    lower, upper = fit.band or (float(ends[0]) for ends in fit.problem.manifold.coordinates()[:2])
     n_peaks = (upper - lower) * np.ptp(times)
     count = int(np.clip(_FREQUENCIES_PER_PEAK * n_peaks, _LEAST_FREQUENCIES, _MOST_FREQUENCIES))
     # A long record's peaks are narrower than the grid, so the lines' own frequencies join it.

@@ -174,7 +174,7 @@ def test_a_change_of_shape_at_any_stage_of_a_fit_is_reported_by_name():
         mk.recover(np.exp(-30 * (0.3 - times) ** 2), features, mk.manifold("box", 0, 1), noise=0.01, seed=0)
         return len(calls)
 
-    for n_good_calls in range(2, count_calls(np.inf)):
+    for n_good_calls in range(2, count_calls(np.inf) - 1):  # the last call only keeps an atom for later
         with pytest.raises(ValueError, match="features changed the shape of its output"):
             count_calls(n_good_calls)
 

@@ -140,3 +140,28 @@ def test_lines_that_the_user_counts_are_not_left_to_red_noise():
         y = tones(t, frequencies, [3.1, 1.9, 1.7], seed) + np.random.default_rng(seed).normal(0, 2.2, 168)
         found = mk.line_spectrum(t, y, n_lines=3).frequencies
         assert np.sort(found) == pytest.approx(np.sort(frequencies), abs=2e-3)
+
+
+def resonating(rng, radius, frequency):
+    poles = [1, -2 * radius * np.cos(2 * np.pi * frequency), radius**2]
+    return lfilter([1], poles, rng.normal(size=400))[200:]
+
+
+def test_a_resonance_is_noise_and_a_line_beside_it_is_found():
+    t = np.arange(200.0)
+    fits = [
+        mk.line_spectrum(t, resonating(np.random.default_rng(seed), 0.9, 0.3) + tones(t, [0.1], [1.5], 1.0))
+        for seed in range(8)
+    ]
+    assert [len(fit) for fit in fits] == [1] * 8
+    assert all(abs(fit.frequencies[0] - 0.1) < 4 * fit.frequency_errors[0] for fit in fits)
+    assert all(mended(fit) == ["correlation"] for fit in fits)
+
+
+def test_a_cluster_of_lines_in_white_noise_is_no_resonance():
+    t = np.arange(200.0)
+    frequencies = [0.2, 0.212, 0.225, 0.24, 0.255]
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        y = rng.normal(size=200) + sum(tones(t, [each], [1], rng.uniform(0, 6)) for each in frequencies)
+        assert np.sort(mk.line_spectrum(t, y).frequencies) == pytest.approx(frequencies, abs=2e-3)

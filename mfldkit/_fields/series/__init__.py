@@ -8,7 +8,7 @@ amplitude and phase. A resolution cell is 1 / (the series' length in time) wide.
     record, narrow_band      the checked series, and the decimation of a long one
     model, periodogram       lines as a `DenseModel`, and their scan
     fit                      its rivals: aliases, and other models of the trend and the noise
-    trend, memory, colour    those models
+    trend, memory, colour    those models, with resonance
     settling                 what the choice of lines leaves open
     estimates, spectrum      the table
     causes                   the tests of the residual (band_tests, line_tests), and what may be wrong

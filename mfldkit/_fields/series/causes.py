@@ -2,7 +2,7 @@
 
 from mfldkit._fields.series.fit import SeriesFit
 from mfldkit._fields.series.line_tests import line_tests
-from mfldkit._fields.series.memory import MemoryLoss
+from mfldkit._fields.series.memory import ColouredLoss
 from mfldkit._inference.dense.report import leftover_atom
 from mfldkit._inference.residuals import causes
 from mfldkit._inference.residuals.causes import Symptoms, Wording
@@ -77,10 +77,10 @@ def _mended(fit: SeriesFit) -> tuple[Finding, ...]:
         findings.append(
             Finding("background", "the series has a trend", "its level drifts", done, is_mended=True)
         )
-    if isinstance(fit.model.loss, MemoryLoss):
-        done = f"the tests and errors allow for a memory of {fit.model.loss.memory:.3g} units of time"
+    if isinstance(fit.model.loss, ColouredLoss):
+        done = f"the tests and errors allow for {fit.model.loss.description}"
         symptom = "neighbours in the residual are alike"
-        findings.append(Finding("correlation", symptom, "the noise is red", done, is_mended=True))
+        findings.append(Finding("correlation", symptom, "the noise is coloured", done, is_mended=True))
     return tuple(findings)
 
 

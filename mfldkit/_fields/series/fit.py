@@ -17,8 +17,9 @@ from scipy.special import chdtri, ndtri
 
 from mfldkit._fields.series.aliases import rival_places
 from mfldkit._fields.series.colour import COLOUR_SCORE, neighbour_score
-from mfldkit._fields.series.memory import MemoryLoss
+from mfldkit._fields.series.memory import ColouredLoss, MemoryLoss
 from mfldkit._fields.series.model import SLOW_CYCLES, LineModel
+from mfldkit._fields.series.resonance import ResonanceLoss, best_autoregression
 from mfldkit._fields.series.trend import HIGHEST_DEGREE, falls_by_degree, trend_rows
 from mfldkit._inference.dense.fit import DenseFit
 from mfldkit._inference.dense.losses import DenseLoss
@@ -48,7 +49,7 @@ class SeriesFit(DenseFit):
     @property
     def has_memory(self) -> bool:
         """Whether the noise has."""
-        return isinstance(self.model.loss, MemoryLoss)
+        return isinstance(self.model.loss, ColouredLoss)
 
     @cached_property
     def unforeseen(self) -> Array:
@@ -66,6 +67,11 @@ class SeriesFit(DenseFit):
         """A memory follows the residual, and ends when neighbours in that are no longer alike."""
         if not self.has_memory:
             return self
+        if isinstance(self.model.loss, ResonanceLoss):
+            loss = self.model.loss.suited_to(self.solution.prediction, _charge(self.model, 1))
+            if loss is not None:
+                is_same = loss is self.model.loss
+                return self if is_same else self.at(_remodelled(self.solution, self.model.degree, loss))
         solution = self._under_memory(self.solution, COLOUR_SCORE)
         if solution is None:
             solution = _remodelled(self.solution, self.model.degree, self.model.observations.dense_loss())
@@ -77,6 +83,8 @@ class SeriesFit(DenseFit):
         # The noise comes first, since under the wrong one every further term seems to earn its charge.
         if is_noisy and self.model.given_variance is None and self.misfit.freedom >= LEAST_FREEDOM:
             yield from self._with_memory()
+            if ResonanceLoss.suits(self.model.record) and (resonance := self._with_resonance()) is not None:
+                yield resonance
         if self.model.record.has_free_trend:
             slow = self._slow_lines(SLOW_CYCLES)
             trends = (self._with_best_trend(slow[:count]) for count in range(len(slow), -1, -1))
@@ -146,6 +154,31 @@ class SeriesFit(DenseFit):
             if start is not None and self._is_promising(start) and not is_out_of_time():
                 yield self.at(start)
 
+    def _with_resonance(self) -> Self | None:
+        """A resonance in place of the weakest lines: as many of them as then promise the best fit."""
+        solution, model = self.solution, self.model
+        residual = model.observations.target - solution.prediction
+        # A cluster of true lines can pass for a resonance too, but it leaves a white residual.
+        if not (self.has_memory or best_autoregression(residual[:, model.record.order], COLOUR_SCORE**2)[1]):
+            return None
+        weakest = np.argsort(self.pairs.rises) if len(self) else np.zeros(0, int)
+        trials = []
+        for count in range(len(self) + 1):
+            partials, gain = best_autoregression(residual[:, model.record.order], _charge(model, 1))
+            if gain:
+                promise = gain + self.level * count - residual.size * math.log(np.vdot(residual, residual))
+                trials.append((promise, count, partials))
+            if count < len(self):
+                residual = residual + solution.weights[:, weakest[count]] @ solution.atoms[weakest[count]]
+        if not trials:
+            return None
+        _, count, partials = max(trials, key=lambda trial: trial[0])
+        if not count and isinstance(model.loss, ResonanceLoss):
+            return None
+        loss = ResonanceLoss(model.record, model.observations.target, partials)
+        trial = _remodelled(solution.without(weakest[:count]), model.degree, loss)
+        return self.at(trial) if self._is_promising(trial) else None
+
     def _under_memory(self, solution: Solution, least_score: float) -> Solution | None:
         """The solution under the memory that suits its residual, if neighbours in that are alike enough."""
         record, observations = self.model.record, self.model.observations
@@ -199,7 +232,7 @@ def _remodelled(solution: Solution, degree: int, loss: DenseLoss) -> Solution:
         zeros = np.zeros((model.n_channels, len(background)))
         coefficients = np.concatenate([solution.weights.reshape(len(zeros), -1), zeros], axis=1)
     charge = degree * _charge(model, per_degree * model.n_channels)
-    if isinstance(loss, MemoryLoss) and loss.has_white_part:
-        charge += _charge(model, 1)
+    if isinstance(loss, ColouredLoss):
+        charge += loss.n_charged * _charge(model, 1)
     changed = replace(model, degree=degree, background=background, loss=loss, charge=charge)
     return solved(changed, solution.layout, coefficients)

@@ -14,6 +14,7 @@ Source: Rue and Held, Gaussian Markov Random Fields (2005), chapter 1, for Q.
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -36,18 +37,59 @@ _RESPONSE_NODES = 48
 
 
 @dataclass(frozen=True)
-class MemoryLoss:
+class ColouredLoss(ABC):
     """(target − prediction)ᵀ H (target − prediction) / 2, for the rows of a `record`."""
 
     record: Record
     target: Array
+    is_quadratic = True
+
+    @property
+    @abstractmethod
+    def n_charged(self) -> int:
+        """The unknowns of H beyond those of an autoregression of order 1."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """What H allows for, in a few words."""
+
+    @abstractmethod
+    def weigh(self, changes: Array) -> Array:
+        """Multiply rows, (1 or C, r, n), by H."""
+
+    @abstractmethod
+    def response(self, frequencies: Array) -> Array:
+        """About Re waveᴴ H wave for the waves at those frequencies, in one channel."""
+
+    def expansion(self, prediction: Array) -> Expansion:
+        residual = self.target - prediction
+        pulls = self.weigh(residual[:, None])[:, 0]
+        return Expansion(float(np.vdot(pulls, residual)) / 2, pulls, self.weigh)
+
+    def _gain(self, value: float, other: float) -> float:
+        """The χ² by which one loss beats another."""
+        return self.record.n_numbers * math.log(other / value) if value > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class MemoryLoss(ColouredLoss):
+    """That of red noise and white noise together."""
+
     weights: Array
     """(1 or C, samples), in the order of the times."""
     log_memory: float
     """That of τ, in the record's typical steps."""
     log_ratio: float
     """That of the variance that the red noise gains over one such step, against the white noise's."""
-    is_quadratic = True
+
+    @property
+    def n_charged(self) -> int:
+        return int(self.has_white_part)
+
+    @property
+    def description(self) -> str:
+        return f"a memory of {self.memory:.3g} units of time"
 
     @property
     def memory(self) -> float:
@@ -85,7 +127,7 @@ class MemoryLoss:
         return scale * (weighted - np.reshape(red, weighted.shape) * self.weights[:, None])
 
     def weigh(self, changes: Array) -> Array:
-        """Multiply rows, (1 or C, r, n), by H. The two parts of complex samples are series of their own."""
+        """The two parts of complex samples are series of their own."""
         channels, count, length = changes.shape
         n_times = self.weights.shape[1]
         if not count:
@@ -94,13 +136,7 @@ class MemoryLoss:
         products = self._times_inverse(series[..., self.record.order])[..., self.record.ranks]
         return products.reshape(len(products), count, -1, n_times).swapaxes(2, 3).reshape(-1, count, length)
 
-    def expansion(self, prediction: Array) -> Expansion:
-        residual = self.target - prediction
-        pulls = self.weigh(residual[:, None])[:, 0]
-        return Expansion(float(np.vdot(pulls, residual)) / 2, pulls, self.weigh)
-
     def response(self, frequencies: Array) -> Array:
-        """About Re waveᴴ H wave for the waves at those frequencies, in one channel."""
         clock = self.record.sampling.clock
         if clock is not None:
             frequencies = frequencies - np.rint(frequencies * clock.tick) / clock.tick
@@ -127,10 +163,6 @@ class MemoryLoss:
         mixed, mixed_value = self._searched(prediction, first_ratio, [[1, 0], [-1, 0], [0, 1], [0, -1]] * 2)
         best = mixed if self._gain(mixed_value, pure_value) > white_charge else pure
         return self if (best.log_memory, best.log_ratio) == (self.log_memory, self.log_ratio) else best
-
-    def _gain(self, value: float, other: float) -> float:
-        """The χ² by which one loss beats another."""
-        return self.record.n_numbers * math.log(other / value) if value > 0 else 0.0
 
     def _searched(
         self, prediction: Array, log_ratio: float, moves: list[list[int]]

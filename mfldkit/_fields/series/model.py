@@ -13,7 +13,7 @@ from mfldkit._fields.observations import Observations
 from mfldkit._fields.penalised import Penalised
 from mfldkit._fields.series.aliases import window_shifts
 from mfldkit._fields.series.colour import NoiseColour, colour_of
-from mfldkit._fields.series.memory import MemoryLoss
+from mfldkit._fields.series.memory import ColouredLoss
 from mfldkit._fields.series.periodogram import nodes_between, power_at, summits
 from mfldkit._fields.series.record import Record
 from mfldkit._inference.dense.losses import Expansion
@@ -105,7 +105,7 @@ class LineModel(DenseModel):
 
     def response(self, frequencies: Array) -> Array | float:
         """Σ weights |wave|² in one channel, or what the noise's memory makes of it at those frequencies."""
-        if isinstance(self.loss, MemoryLoss):
+        if isinstance(self.loss, ColouredLoss):
             return self.loss.response(frequencies)
         return float(self.record.row_weights.sum())
 
@@ -146,7 +146,7 @@ class LineModel(DenseModel):
                 self.band,
                 layout.points[:, 0],
                 self.level,
-                self.loss.response if isinstance(self.loss, MemoryLoss) else None,
+                self.loss.response if isinstance(self.loss, ColouredLoss) else None,
             )
             self._colours[:] = [(expansion, colour)]
         colour = self._colours[0][1]
@@ -157,7 +157,7 @@ class LineModel(DenseModel):
     def misfit(self, layout: Layout, value: float) -> Misfit:
         """Red noise has most of its power in a cycle or so, which a line there would take for one level."""
         misfit = super().misfit(layout, value)
-        if not isinstance(self.loss, MemoryLoss):
+        if not isinstance(self.loss, ColouredLoss):
             return misfit
         n_slowest = np.count_nonzero(
             np.abs(layout.points[:, 0]) * self.record.sampling.span < SLOW_CYCLES / 2
