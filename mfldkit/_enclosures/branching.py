@@ -48,7 +48,7 @@ class _Boxes(NamedTuple):
     upper: Array
     ceilings: Array
 
-    def __getitem__(self, chosen: Array) -> "_Boxes":  # type: ignore[override]
+    def only(self, chosen: Array) -> "_Boxes":
         return _Boxes(self.lower[chosen], self.upper[chosen], self.ceilings[chosen])
 
     def joined(self, other: "_Boxes") -> "_Boxes":
@@ -100,7 +100,7 @@ class BranchAndBound:
 
             is_open = batch.ceilings > highest + slack
             highest_closed = batch.ceilings.max(initial=highest_closed, where=~is_open)
-            waiting = waiting.joined(batch[is_open])
+            waiting = waiting.joined(batch.only(is_open))
             n_examined += len(is_open)
             work = account.numbers + _NUMBERS_PER_ARRAY * account.arrays
             is_too_costly = work + 2 * len(waiting.lower) * account.numbers / n_examined > self.most_work
@@ -115,10 +115,10 @@ class BranchAndBound:
         count = min(batch_size // 2, len(waiting.lower))
         is_taken = np.zeros(len(waiting.lower), bool)
         is_taken[np.argpartition(-waiting.ceilings, count - 1)[:count]] = True
-        batch = waiting[is_taken].halved(units)
+        batch = waiting.only(is_taken).halved(units)
         while len(batch.lower) * self.numbers_per_box < _NUMBERS_PER_ARRAY:
             batch = batch.halved(units)
-        return batch, waiting[~is_taken]
+        return batch, waiting.only(~is_taken)
 
     def _examined(self, batch: _Boxes, enough: float) -> tuple[_Boxes, Array]:
         """The boxes with their own ceilings, and a point in each that its model takes for the highest."""

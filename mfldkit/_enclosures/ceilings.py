@@ -29,8 +29,10 @@ def ceilings(model: Model, dim: int, enough: float) -> tuple[Array, Array]:
 
     slopes, bends = np.zeros((count, dim)), np.zeros((count, dim, dim))
     for key, plane in model.terms.items():
-        target = slopes if len(key) == 1 else bends
-        target[(slice(None), *key)] = plane
+        if len(key) == 1:
+            slopes[:, key[0]] = plane
+        else:
+            bends[:, key[0], key[1]] = plane
     slopes, bends = slopes[is_worthwhile], bends[is_worthwhile]
     sizes = np.abs(slopes).sum(axis=1) + np.abs(bends).sum(axis=(1, 2)) + UNDERFLOW
     slopes /= sizes[:, None]

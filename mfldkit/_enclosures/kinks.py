@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def between(low: Array, high: Array, *, may_be_nan: bool = False) -> Model:
 
 
 def _picked(takes_first: Array, first: Model, second: Model) -> Model:
-    return rearranged(lambda one, other: np.where(takes_first, one, other), [first, second])
+    return rearranged(partial(np.where, takes_first), [first, second])
 
 
 def maximum(left: Model, right: Model) -> Model:

@@ -88,7 +88,7 @@ class Model:
         """The coordinates of N boxes, (N, d)."""
         radii = (upper - lower) / 2
         axes = np.eye(lower.shape[1])
-        terms = {(axis,): radii * axes[axis] for axis in np.flatnonzero(radii.any(axis=0)).tolist()}
+        terms: Terms = {(axis,): radii * axes[axis] for axis in np.flatnonzero(radii.any(axis=0)).tolist()}
         error = 2 * EPSILON * np.maximum(np.abs(lower), np.abs(upper))
         return cls(lower + radii, terms, radii, error, lower, upper)
 
@@ -150,7 +150,7 @@ def rounded(draft: Model, rounding: float = ROUNDING) -> Model:
     )
 
 
-def rearranged(function: Callable[..., Array], models: Sequence[Model]) -> Model:
+def rearranged(function: Callable[..., Any], models: Sequence[Model]) -> Model:
     """The result of a function that only moves entries, as indexing and stacking do."""
 
     def moved(planes: Sequence[Plane]) -> Array:

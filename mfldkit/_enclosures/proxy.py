@@ -31,7 +31,7 @@ def refuse(operation: str) -> NoReturn:
     raise NotCoveredError(operation)
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Any:
     return lambda self, *arguments, **options: function(self, *arguments, **options)
 
 
@@ -65,7 +65,7 @@ class ArrayProxy(NDArrayOperatorsMixin, ABC):
 
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
-    T, real, imag = map(property, [np.transpose, np.real, np.imag])
+    T, real, imag = property(np.transpose), property(np.real), property(np.imag)
     sum, mean, prod, cumsum, all, any = map(_method, [np.sum, np.mean, np.prod, np.cumsum, np.all, np.any])
     max, min, clip, dot = map(_method, [np.max, np.min, np.clip, np.dot])
     ravel, squeeze, swapaxes, repeat = map(_method, [np.ravel, np.squeeze, np.swapaxes, np.repeat])

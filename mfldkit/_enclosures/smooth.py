@@ -15,7 +15,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, xlogy
 
-from mfldkit._enclosures.models import EPSILON, ROUNDING, UNDERFLOW, Model, Plane, crossed, merged, rounded
+from mfldkit._enclosures.models import (
+    EPSILON,
+    ROUNDING,
+    UNDERFLOW,
+    Model,
+    Plane,
+    Terms,
+    crossed,
+    merged,
+    rounded,
+)
 from mfldkit._support.checks import Array
 
 _LARGEST_LOG = 745  # of any positive float
@@ -53,7 +63,7 @@ def composed(rule: Rule, model: Model) -> Model:
     error = (third / 6 + UNDERFLOW) * distance * distance * distance
     error = error + slope_size * model.error + bend_size * rest * (2 * first + rest)
 
-    halved = {key: bend / 2 * plane for key, plane in model.terms.items() if len(key) == 1}
+    halved: Terms = {key: bend / 2 * plane for key, plane in model.terms.items() if len(key) == 1}
     terms = merged({key: slope * plane for key, plane in model.terms.items()}, crossed(halved, model.terms))
     reach = slope_size * (first + second) + bend_size * first * first
     draft = Model(np.asarray(value), terms, reach, error, *rule.image(low, high), may_be_nan)

@@ -59,7 +59,7 @@ class Factors:
             columns[column] = levels[columns[column].astype(int)].astype(float)
         return np.stack(columns, axis=1)
 
-    def model_input(self, points: Array) -> Array:
+    def model_input(self, points: Any) -> Any:
         """Points of the manifold as the x that a model gets."""
         if not self._is_named:
             return self.shown(points)

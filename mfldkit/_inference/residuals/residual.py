@@ -110,7 +110,7 @@ def scaled_residual(
         faint_precisions=precisions(faint_variance),
         faint_noise=math.sqrt(faint_variance),
         quantum=quantum,
-        has_ties=len(levels) < np.count_nonzero(is_present),
+        has_ties=len(levels) < int(is_present.sum()),
         is_negligible=is_exact or bool(np.abs(values).max() <= inaccuracy),
         n_unknowns=n_unknowns,
         n_channels=n_channels,

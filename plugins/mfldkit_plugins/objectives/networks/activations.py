@@ -7,7 +7,7 @@ Otherwise it is called as given, and two grids of its slopes tell whether it has
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -115,8 +115,7 @@ class Softplus(Activation):
         return -xp.expm1(-outputs)
 
     def enclose(self, z: Enclosure) -> Enclosure:
-        outputs: Enclosure = np.logaddexp(0, z)  # the kinks of the other form would not cancel
-        return outputs
+        return cast(Enclosure, np.logaddexp(0, z))  # the kinks of the other form would not cancel
 
 
 class _UserActivation(Activation):
