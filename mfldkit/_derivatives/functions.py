@@ -21,7 +21,7 @@ from mfldkit._derivatives.spaces import PointSpace
 from mfldkit._derivatives.tracing import Traced, UserFunction
 from mfldkit._derivatives.trial import LineTest, checked_output_shape, require_fine_positions
 from mfldkit._enclosures.arrays import Enclosure, model_of
-from mfldkit._enclosures.models import NotCoveredError
+from mfldkit._enclosures.models import GivenUpError, NotCoveredError
 from mfldkit._support.checks import Array
 
 Pullback: TypeAlias = Callable[[Array], Array]
@@ -133,6 +133,8 @@ class PointFunction:
             raise NotCoveredError(f"{self.name}, whose rows depend on each other or on chance")
         try:
             return Enclosure(model_of(self._call(points.copy()))).reshape(len(points), self.size)
+        except GivenUpError:
+            raise
         except Exception as error:  # other libraries fail on such an object in many ways
             cause = error if isinstance(error, NotCoveredError) else f"code that raised {error!r}"
             raise NotCoveredError(f"{cause}, in {self.name}") from error

@@ -14,14 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mfldkit._enclosures.ceilings import ceilings
-from mfldkit._enclosures.models import EPSILON, Ledger, Model, NotCoveredError
+from mfldkit._enclosures.models import EPSILON, GivenUpError, Ledger, Model, NotCoveredError
 from mfldkit._support.checks import Array
-from mfldkit._support.deadline import is_out_of_time
 
 # An operation on an array has a fixed cost, which is that of about this many numbers.
-_NUMBERS_PER_ARRAY = 1500
+NUMBERS_PER_ARRAY = 1500
 # The arrays of a batch of boxes hold up to this many numbers, so that they stay in the processor's cache.
-_BATCH_NUMBERS = 16 * _NUMBERS_PER_ARRAY
+_BATCH_NUMBERS = 16 * NUMBERS_PER_ARRAY
 _MOST_OPEN_BOXES = 2**22  # under 1 GB
 _INACCURACY = 1e-6  # of values that come from differences, splines or single precision
 _WITNESSES = 16  # the boxes of a batch at whose summits the function itself is called
@@ -89,10 +88,13 @@ class BranchAndBound:
         n_examined = 0
         is_stuck = False
 
-        while len(waiting.lower) and not (is_stuck or is_out_of_time()):
-            batch, waiting = self._next_batch(waiting, batch_size, units)
-            with account.open():
-                batch, summits = self._examined(batch, highest + slack)
+        while len(waiting.lower) and not is_stuck:
+            batch, others = self._next_batch(waiting, batch_size, units)
+            try:
+                with account.open():
+                    batch, summits = self._examined(batch, highest + slack)
+            except GivenUpError:
+                break
             seen, heights = self._witnesses(batch, summits, highest + slack, slack)
             is_new = heights > known + slack
             points, values = np.concatenate([points, seen[is_new]]), np.append(values, heights[is_new])
@@ -100,9 +102,9 @@ class BranchAndBound:
 
             is_open = batch.ceilings > highest + slack
             highest_closed = batch.ceilings.max(initial=highest_closed, where=~is_open)
-            waiting = waiting.joined(batch.only(is_open))
+            waiting = others.joined(batch.only(is_open))
             n_examined += len(is_open)
-            work = account.numbers + _NUMBERS_PER_ARRAY * account.arrays
+            work = account.numbers + NUMBERS_PER_ARRAY * account.arrays
             is_too_costly = work + 2 * len(waiting.lower) * account.numbers / n_examined > self.most_work
             is_point = (batch.upper - batch.lower <= finest).all(axis=1)
             is_stuck = is_too_costly or (is_open & is_point).any() or len(waiting.lower) > _MOST_OPEN_BOXES
@@ -116,7 +118,7 @@ class BranchAndBound:
         is_taken = np.zeros(len(waiting.lower), bool)
         is_taken[np.argpartition(-waiting.ceilings, count - 1)[:count]] = True
         batch = waiting.only(is_taken).halved(units)
-        while len(batch.lower) * self.numbers_per_box < _NUMBERS_PER_ARRAY:
+        while len(batch.lower) * self.numbers_per_box < NUMBERS_PER_ARRAY:
             batch = batch.halved(units)
         return batch, waiting.only(~is_taken)
 

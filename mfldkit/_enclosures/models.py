@@ -22,6 +22,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
 
 Plane: TypeAlias = Any
 """A number or an array that broadcasts to a model's shape."""
@@ -42,14 +43,27 @@ class NotCoveredError(TypeError):
     """A function did something that no bound can follow. The message names it."""
 
 
+class GivenUpError(Exception):
+    """The deadline has passed, or a ledger's limit."""
+
+
 @dataclass
 class Ledger:
     """What the operations of a proof have cost. Unlike time, it is the same on every machine."""
 
+    most_arrays: float = math.inf
     numbers: float = 0.0
     arrays: int = 0
     largest: int = 1
     """The most entries in one array."""
+
+    def enter(self, n_arrays: int, size: int) -> None:
+        """Count one operation."""
+        self.numbers += n_arrays * size
+        self.arrays += n_arrays
+        self.largest = max(self.largest, size)
+        if self.arrays > self.most_arrays or is_out_of_time():
+            raise GivenUpError
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -121,9 +135,7 @@ class Model:
 def rounded(draft: Model, rounding: float = ROUNDING) -> Model:
     """Widen a result for its rounding. Where the polynomial says less than the interval, drop it."""
     if (account := _ledger.get()) is not None:
-        account.numbers += (1 + len(draft.terms)) * draft.centre.size
-        account.arrays += 1 + len(draft.terms)
-        account.largest = max(account.largest, draft.centre.size)
+        account.enter(1 + len(draft.terms), draft.centre.size)
     low, high, may_be_nan = draft.low, draft.high, draft.may_be_nan
     if not math.isfinite(np.sum(high - low)):
         low = np.where(np.isnan(low), -np.inf, np.minimum(low, _LARGEST))

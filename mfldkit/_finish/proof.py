@@ -15,8 +15,8 @@ import numpy as np
 from mfldkit._derivatives.context import setting
 from mfldkit._derivatives.functions import UNDEFINED
 from mfldkit._enclosures.arrays import Enclosure, model_of
-from mfldkit._enclosures.branching import Bounded, BranchAndBound, require_same_function
-from mfldkit._enclosures.models import Ledger, Model, NotCoveredError, negative
+from mfldkit._enclosures.branching import NUMBERS_PER_ARRAY, Bounded, BranchAndBound, require_same_function
+from mfldkit._enclosures.models import GivenUpError, Ledger, Model, NotCoveredError, negative
 from mfldkit._finish.score import Score
 from mfldkit._interfaces.atlas import Atlas
 from mfldkit._support.checks import Array, flag
@@ -25,6 +25,7 @@ from mfldkit._support.logs import logger
 # The default work is this many numbers, a few tenths of a second, or else that of so many boxes.
 _LEAST_WORK = 6e7
 _FEWEST_BOXES = 1000
+_FEWEST_BATCHES = 4  # no proof ends in fewer, so code of more operations than they allow is not tried
 _MOST_DIMENSIONS = 6  # beyond these, the default work closes hardly any proof
 _TRIAL_POINTS = 4
 _ROUNDING_MARGIN = 8  # the slack is at least this many times the width of the bounds at a point
@@ -69,6 +70,9 @@ def bounded_score(score: Score, peaks: Array, known: float, slack: float) -> Bou
     try:
         with np.errstate(all="ignore"):
             return _EnclosedScore(score).bounded(peaks, known, slack, insists=bool(prover.wish))
+    except GivenUpError:
+        prover.obstacle = "one evaluation of the bounds costs too much"
+        return None
     except NotCoveredError as error:
         if prover.wish:
             raise ValueError(f"prove=True cannot be met, since no bound can follow {error}") from error
@@ -90,17 +94,20 @@ class _EnclosedScore:
     def bounded(self, peaks: Array, known: float, slack: float, *, insists: bool) -> Bounded:
         manifold = self._score.manifold
         others = manifold.sample(np.random.default_rng(0), _TRIAL_POINTS)
-        account = Ledger()
+        # A point has no terms, while a box has up to one for each axis and each pair of them.
+        n_terms = math.comb(manifold.dim + 2, 2)
+        account = Ledger(
+            math.inf if insists else _LEAST_WORK / (NUMBERS_PER_ARRAY * n_terms * _FEWEST_BATCHES)
+        )
         trial = np.concatenate([peaks[:_TRIAL_POINTS], others])
         with account.open():
             slack = max(slack, _ROUNDING_MARGIN * self._rounding_at(trial, slack))
 
-        # A point has no terms, while a box has up to one for each axis and each pair of them.
-        box_work = account.numbers / len(trial) * math.comb(manifold.dim + 2, 2)
+        box_work = account.numbers / len(trial) * n_terms
         search = BranchAndBound(
             enclose=lambda boxes: self._branches(self._atlas.points(Enclosure(boxes))),
             evaluate=self._scores,
-            numbers_per_box=max(account.largest // len(trial), math.comb(manifold.dim + 2, 2)),
+            numbers_per_box=max(account.largest // len(trial), n_terms),
             most_work=math.inf if insists else max(_LEAST_WORK, _FEWEST_BOXES * box_work),
         )
         found = search.bound(self._atlas.lower, self._atlas.upper, known, slack)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+from mfldkit._enclosures import duals
 from mfldkit._enclosures.arrays import Enclosure
 from mfldkit._enclosures.ceilings import ceilings
 from mfldkit._enclosures.models import Model, NotCoveredError
@@ -171,3 +172,19 @@ def with_a_plain_total(x):
 def test_what_is_not_covered_is_named(function, named):
     with np.errstate(all="ignore"), pytest.raises(NotCoveredError, match=named):
         function(Enclosure(Model.of_boxes(np.zeros((3, 2)), np.ones((3, 2)))))
+
+
+@pytest.mark.parametrize("function", duals._PARTIALS, ids=lambda function: function.__name__)
+def test_dual_numbers_give_the_derivatives_in_the_parameters(function):
+    x = np.array([[0.3, 0.8], [0.9, 0.2]])
+    theta = np.array([0.7, 1.3, 0.4])
+
+    def model(x, theta):
+        arguments = theta[0] * x[:, 0] + theta[2], np.sum(x * theta[1:], axis=1)
+        return np.where(x[:, 0] > 0.5, function(*arguments[: function.nin]), x @ theta[:2])
+
+    with np.errstate(all="ignore"):
+        output = model(Enclosure(Model.of_boxes(x, x.copy())), duals.Dual.of_parameters(theta))
+    for index, step in enumerate(1e-6 * np.eye(3)):
+        difference = (model(x, theta + step) - model(x, theta - step)) / 2e-6
+        assert output.slope(index).model.centre == pytest.approx(difference, abs=1e-7)

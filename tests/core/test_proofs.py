@@ -130,3 +130,32 @@ def test_code_that_gives_bounds_of_another_function_has_no_proof():
 def test_prove_must_be_a_flag():
     with pytest.raises(TypeError, match="prove"):
         mk.solve(mk.Problem(mk.Integral(needle), SQUARE), prove="yes")
+
+
+def sigmoid_emax(x, theta):
+    dose = x["dose"] ** theta["hill"]
+    return theta["top"] * dose / (theta["half"] ** theta["hill"] + dose)
+
+
+def two_drugs(x, theta):
+    return theta[0] + (x["drug"] == "b") * theta[1] + np.exp(-theta[2] * x["time"]) * x["amount"]
+
+
+DESIGNS = {
+    "a power of a dose of 0": (sigmoid_emax, {"dose": (0, 8)}, {"theta": {"top": 1, "half": 2, "hill": 1.5}}),
+    "levels": (two_drugs, {"drug": ["a", "b"], "time": (0, 5), "amount": [1, 3]}, {"theta": [0, 1, 0.7]}),
+    "a prior": (lambda x, p: p[0] * np.exp(-p[1] * x[:, 0]), (0, 9), {"theta": [[1, 0.3], [1, 1], [2, 2]]}),
+    "probit": (lambda x, p: p[0] + x @ p[1:], [(-2, 2)] * 2, {"theta": [0.2, 1, -0.6], "family": "probit"}),
+    "linear": (lambda x: x ** np.arange(5), (-1, 1), {"criterion": "A"}),
+}
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_a_designs_bound_is_proven_and_agrees_with_the_searched_one(name):
+    model, space, options = DESIGNS[name]
+    proven, searched = (
+        mk.optimal_design(model, space, seed=0, prove=each, **options) for each in (None, False)
+    )
+    assert proven.result.gap_is_proven and not searched.result.gap_is_proven
+    assert proven.efficiency_bound > 1 - 1e-6
+    assert proven.value == pytest.approx(searched.value, rel=1e-6)

@@ -31,7 +31,7 @@ def d_information(points, weights):
 
 def test_names_reach_the_tables(doses, square):
     assert (doses.factors, doses.parameters) == (("dose",), ("e0", "top", "ed50"))
-    assert "18.75" in repr(doses) and "estimated" in repr(doses)
+    assert "18.75" in repr(doses) and "proven" in repr(doses)
     assert "&lt;b&gt;" in square._repr_html_() and "<b>" not in square.round(9)._repr_html_()
 
 

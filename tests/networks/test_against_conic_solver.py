@@ -31,7 +31,7 @@ def assert_agrees(problem, reference):
     result = mk.solve(problem, tol=1e-5, seed=0)
     assert result.lower_bound <= reference * (1 + 1e-7)
     assert_allclose(result.value, reference, rtol=3e-5)
-    assert not result.gap_is_proven
+    assert result.gap_is_proven == problem.objective.is_smooth
     return result
 
 

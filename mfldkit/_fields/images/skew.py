@@ -39,7 +39,7 @@ def with_sparse_spots(fit: FrameFit, level: float) -> FrameFit:
     misfit = fit.misfit
     cost = misfit.fall_at(level)
     # Only the background's noise is known that well, so the pixels of other spots count as tried.
-    blank = FrameFit(scene, Memory.blank(scene)._replace(costs=cost * scene.light.any(axis=0)))
+    blank = FrameFit(scene, Memory.blank(scene)._replace(costs=np.where(scene.light.any(axis=0), cost, 0.0)))
     more = blank.with_newcomers(cost, (misfit.freedom - 1) // misfit.atom_unknowns)
     return fit if more is blank else more.reweighted().refitted(exactly=True)
 
