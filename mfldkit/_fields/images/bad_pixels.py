@@ -11,6 +11,7 @@ four pixels is lone too.
 
 import math
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,6 +28,7 @@ _COMPANIONS = 3
 _COMMON_SHARE = 0.01
 # Spots with no noise around them are islands in a constant. More than this share of their pixels are coast.
 _COAST_SHARE = 0.25
+_NONE = np.zeros(0, int)
 
 
 def without_bad_pixels(frame: PosedFrame, left_out: Counter[str]) -> PosedFrame:
@@ -42,29 +44,38 @@ def without_outliers(scene: Scene, left_out: Counter[str]) -> PosedFrame:
     misfit = scene.misfit
     if misfit.is_exact or misfit.freedom < LEAST_FREEDOM:
         return frame
-    curvatures = scene.expansion[2]
-    residual = frame.masked(frame.pixels.data - scene.model)
-    variance = 2 * misfit.unit
-    if (
-        not max(residual.max(), -residual.min()) ** 2 * curvatures.max()
-        > _outlier_deviations(frame) ** 2 * variance
-    ):
+    curvatures = scene.expansion[2].ravel()
+    heaviest = curvatures.max()
+    deviation = math.sqrt(2 * misfit.unit / heaviest)
+    residual = (frame.pixels.data - scene.model).ravel()
+    suspects = _beyond(frame, residual, 0.0, deviation)
+    if not len(suspects):
         return frame
-    scales = np.sqrt(curvatures / curvatures.max())
-    deviation = math.sqrt(variance / curvatures.max())
-    is_lone = _stands_alone(frame, residual * scales, deviation, [1.0], is_residual=True)
+
+    def residual_sizes(pixels: Array) -> Array:
+        return np.asarray(abs(residual[pixels]) * np.sqrt(curvatures[pixels] / heaviest))
+
+    def heights(pixels: Array) -> Array:
+        """Over the background, and scaled by its noise alone."""
+        light = scene.light.take(pixels)
+        spot_shares = np.fmin(abs(light) / all_light.take(pixels), 1)
+        variances = 1 + (1 - spot_shares) * (heaviest / curvatures[pixels] - 1)
+        return np.asarray(abs(residual[pixels] + light) / np.sqrt(variances))
+
+    lone = _standing_alone(frame, residual_sizes, suspects, deviation, [1.0], is_residual=True)
     if frame.fits_photon_noise:  # a spot on a hot pixel passes its misfit off as that
-        spot_shares = np.nan_to_num(abs(scene.light) / noisy_light(scene)).clip(max=1)
-        floor_scales = np.nan_to_num(scales / np.sqrt(1 - spot_shares * (1 - scales**2)))
-        is_lone |= _stands_alone(frame, (residual + scene.light) * floor_scales, deviation, _shares(frame))
-    return _without(frame, is_lone, "outliers", left_out)
+        all_light = noisy_light(scene)
+        lone = np.union1d(lone, _standing_alone(frame, heights, suspects, deviation, _shares(frame)))
+    return _without(frame, lone, "outliers", left_out)
 
 
-def _without(frame: PosedFrame, is_bad: Array | None, kind: str, left_out: Counter[str]) -> PosedFrame:
-    """`is_bad` is (q, n). A complex pixel goes with either of its parts."""
-    if is_bad is None or not is_bad.any():
+def _without(frame: PosedFrame, bad: Array, kind: str, left_out: Counter[str]) -> PosedFrame:
+    """`bad` holds flat indices into (q, n). A complex pixel goes with either of its parts."""
+    if not len(bad):
         return frame
-    is_gone = frame.model.joined(is_bad.T.astype(float)).reshape(frame.data.shape) != 0
+    marks = np.zeros(frame.pixels.data.shape)
+    marks.flat[bad] = 1
+    is_gone = frame.model.joined(marks.T).reshape(frame.data.shape) != 0
     left_out[kind] += int(is_gone.sum())
     return PosedFrame.of(frame.model, np.where(is_gone, np.nan, frame.data))
 
@@ -76,36 +87,36 @@ def _samples(frame: PosedFrame) -> Array:
     return samples.reshape(*model.sides, -1)
 
 
-def _clipped(frame: PosedFrame) -> Array | None:
+def _clipped(frame: PosedFrame) -> Array:
     """Where spots may be dark, so may their clipped pixels."""
     present = frame.present
-    is_clipped = None
+    clipped = _NONE
     for sign, extreme in [(1, present.max()), (-1, present.min())][: 1 if frame.model.nonnegative else 2]:
         # A value that half of the pixels share is the background.
         if sample_tests.FEWEST_TIES <= np.count_nonzero(present == extreme) < frame.n_present / 2:
             samples = sign * _samples(frame).reshape(-1, frame.model.n_parts).T
             is_at_end = sample_tests.is_at_ceiling(samples, least_step(samples))
-            is_clipped = is_at_end if is_clipped is None else is_clipped | is_at_end
-    return is_clipped
+            clipped = np.union1d(clipped, np.flatnonzero(is_at_end))
+    return clipped
 
 
-def _filled(frame: PosedFrame) -> Array | None:
+def _filled(frame: PosedFrame) -> Array:
     """Constant regions, if the rest of the frame is more than spots that rise from them."""
     if not _has_long_run(frame, 1.0):
-        return None
+        return _NONE
     samples = _samples(frame)
     is_constant, edge_steps = sample_tests.constant_regions(samples)
     rest = samples[~is_constant & ~np.isnan(samples)]
     if not 0 < len(edge_steps) < _COAST_SHARE * len(rest):
-        return None
+        return _NONE
     typical_step = median(abs(rest - median(samples[is_constant])))
     if not median(edge_steps) > sample_tests.EDGE_SHARE * typical_step:
-        return None
+        return _NONE
     # Small counts have ragged patches of one value, which end in single steps.
     is_abrupt = median(edge_steps) > sample_tests.EDGE_QUANTA * least_step(rest)
     if not (is_abrupt or _has_long_run(frame, math.sqrt(sample_tests.REGION_PROBABILITY))):
-        return None
-    return is_constant.reshape(-1, samples.shape[-1]).T
+        return _NONE
+    return np.flatnonzero(is_constant.reshape(-1, samples.shape[-1]).T)
 
 
 def _has_long_run(frame: PosedFrame, chance: float) -> bool:
@@ -129,16 +140,31 @@ def _has_long_run(frame: PosedFrame, chance: float) -> bool:
     return False
 
 
-def _lone(frame: PosedFrame) -> Array | None:
+def _lone(frame: PosedFrame) -> Array:
     """Before the fit, the median stands for the background."""
     _, values, weights, _ = frame.pixels
     if not frame.first_variance < math.inf or frame.n_present < LEAST_FREEDOM:
-        return None
+        return _NONE
     stride = (1 + values.shape[1] // SAMPLE_SIZE) | 1
     samples = (row[::stride][used[::stride] > 0] for row, used in zip(values, weights, strict=True))
-    heights = frame.masked(values - [[median(sample) if len(sample) else 0.0] for sample in samples])
+    floors = np.array([[median(sample) if len(sample) else 0.0] for sample in samples])
     lightest = 1.0 if frame.model.sample_weight is None else weights[weights > 0].min()
-    return _stands_alone(frame, heights, math.sqrt(frame.first_variance / lightest), _shares(frame))
+    deviation = math.sqrt(frame.first_variance / lightest)
+    shares = _shares(frame)
+
+    def heights(pixels: Array) -> Array:
+        return np.asarray(abs(values.take(pixels) - floors.take(pixels // values.shape[1])))
+
+    return _standing_alone(
+        frame, heights, _beyond(frame, values, floors, deviation / shares[0]), deviation, shares
+    )
+
+
+def _beyond(frame: PosedFrame, values: Array, centres: Array | float, deviation: float) -> Array:
+    """The flat indices of the values that noise of that `deviation` does not reach from their `centres`."""
+    limit = _outlier_deviations(frame) * deviation
+    pixels = np.flatnonzero((values > centres + limit) | (values < centres - limit))
+    return pixels[frame.pixels.weights.take(pixels) > 0]
 
 
 def _outlier_deviations(frame: PosedFrame) -> float:
@@ -152,38 +178,45 @@ def _shares(frame: PosedFrame) -> list[float]:
     return [share, share**2] if sum(side > 2 for side in frame.model.sides) > 1 else [share]
 
 
-def _stands_alone(
-    frame: PosedFrame, heights: Array, deviation: float, shares: list[float], *, is_residual: bool = False
+def _standing_alone(
+    frame: PosedFrame,
+    sizes_at: Callable[[Array], Array],
+    suspects: Array,
+    deviation: float,
+    shares: list[float],
+    *,
+    is_residual: bool = False,
 ) -> Array:
-    """Whether each of the `heights`, (q, n), is lone and beyond noise of that `deviation`.
+    """Those of the `suspects` whose sizes are lone, and beyond noise of that `deviation`.
 
     The `shares` are those that a source gives to its brightest neighbour, and perhaps to the fourth. A
     residual holds no source, so there the neighbours may have their own noise.
     """
-    sizes = abs(heights).ravel()
-    limit = _outlier_deviations(frame) * deviation
-    is_lone = np.zeros(heights.shape, bool)
-    suspects = np.flatnonzero(sizes > limit / shares[0])
     if not len(suspects) or max(frame.model.sides) <= 2:
-        return is_lone
-    due = np.outer(shares, sizes[suspects])
-    lacking = due - ISOLATION * _neighbours(frame, sizes, suspects)[[0, _COMPANIONS][: len(shares)]]
-    if not ((due > limit) & (lacking > -limit / 2 * is_residual)).any():
-        return is_lone
+        return _NONE
+    limit = _outlier_deviations(frame) * deviation
+    due = np.outer(shares, sizes_at(suspects))
+    if not due.max() > limit:
+        return _NONE
+    lacking = due - ISOLATION * _neighbours(frame, sizes_at, suspects)[[0, _COMPANIONS][: len(shares)]]
 
+    def lone(tail: float) -> Array:
+        least_lack = -limit / 2 if is_residual else tail
+        return np.asarray(suspects[((due > limit + tail) & (lacking > least_lack)).any(axis=0)])
+
+    if not len(lone(0.0)):
+        return _NONE
     # Small counts have a longer tail than Gaussian noise, and read noise may hide their steps.
-    raised = np.flatnonzero(sizes > ISOLATION * deviation)
-    singles = sizes[raised][sizes[raised] > ISOLATION * _neighbours(frame, sizes, raised)[1]]
+    raised = np.flatnonzero(frame.pixels.weights)
+    raised = raised[sizes_at(raised) > ISOLATION * deviation]
+    sizes = sizes_at(raised)
+    singles = sizes[sizes > ISOLATION * _neighbours(frame, sizes_at, raised)[1]]
     rank = max(round(_COMMON_SHARE * frame.n_present), LEAST_FREEDOM)
     common = np.sort(singles)[-rank] if len(singles) >= rank else 0.0
-    tail = sample_tests.TAIL_QUANTA * max(least_step(frame.present), common)
-    is_lone.flat[suspects] = ((due > limit + tail) & (lacking > (-limit / 2 if is_residual else tail))).any(
-        axis=0
-    )
-    return is_lone
+    return lone(sample_tests.TAIL_QUANTA * max(least_step(frame.present), common))
 
 
-def _neighbours(frame: PosedFrame, sizes: Array, suspects: Array) -> Array:
+def _neighbours(frame: PosedFrame, sizes_at: Callable[[Array], Array], suspects: Array) -> Array:
     """The sizes around each of k `suspects`, the largest first, (m, k). A missing pixel's may be any."""
     sides = frame.model.sides
     # Two neighbours alone may lie where uneven light crosses the background that was assumed.
@@ -200,7 +233,7 @@ def _neighbours(frame: PosedFrame, sizes: Array, suspects: Array) -> Array:
         )
         is_centre = np.outer(is_centre, offsets == 0).ravel()
     neighbours = neighbours[~is_centre]
-    around = sizes[neighbours]
-    if frame.n_present < len(sizes):
+    around = sizes_at(neighbours)
+    if frame.n_present < frame.pixels.data.size:
         around[frame.pixels.weights.take(neighbours) == 0] = np.inf
     return np.sort(around, axis=0)[::-1]

@@ -189,8 +189,11 @@ def _has_uneven_floor(frame: PosedFrame) -> bool:
         floors = values.reshape(-1, *model.sides)
         for axis, gap in enumerate(gap_sides(model.blur.widths), 1):
             side = floors.shape[axis]
-            count = max(int(side / gap), 1)
-            floors = extreme.reduceat(floors, np.arange(count) * side // count, axis)
+            step = side // max(int(side / gap), 1)
+            whole = floors[(slice(None),) * axis + (slice(side - side % step),)]
+            floors = extreme.reduce(
+                whole.reshape(*floors.shape[:axis], -1, step, *floors.shape[axis + 1 :]), axis + 1
+            )
         floors = floors.reshape(len(values), -1)
         return float(np.fmax.reduce(np.fmax.reduce(floors, axis=1) - np.fmin.reduce(floors, axis=1)))
 

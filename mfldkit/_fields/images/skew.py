@@ -26,6 +26,7 @@ from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
 _MEASURED_PIXELS = 2**14  # so many give the skewness to about 0.03
+_CLEAR_LEVELS = 4  # a spot's brightest pixel may have only part of its height
 
 
 def with_sparse_spots(fit: FrameFit, level: float) -> FrameFit:
@@ -59,13 +60,20 @@ def without_photon_spikes(fit: FrameFit, level: float) -> FrameFit:
 def count_ratios(scene: Scene, level: float) -> Array:
     """Each spot's likelihood ratio, or inf where the skewness has no say in whether it reaches `level`."""
     skew = skewness(scene)
+    ratios = np.full(len(scene.spots), np.inf)
     if not skew:
-        return np.full(len(scene.spots), np.inf)
-    _, windows, shapes = scene.stamps
+        return ratios
+    # Skewness divides a ratio by less than 1 + γ · height, so most spots need no closer look.
+    heights = abs(scene.spots[:, 3:]).max(axis=1) * scene.optics.height
+    heights *= math.sqrt(scene.pixels.weights.max() / (2 * scene.misfit.unit))
+    is_faint = heights**2 < _CLEAR_LEVELS * level * (1 + skew * heights)
+    if not is_faint.any():
+        return ratios
+    windows = scene.stamps.pixels[is_faint]
     weights = scene.pixels.weights[:, windows]
     # Without the spot, its pixels would have no more noise than the darkest of them.
     scales = np.sqrt(weights.max(axis=2, keepdims=True) / (2 * scene.misfit.unit)) * (weights > 0)
-    light = scene.spots[:, 3:].T[..., None] * shapes[..., VALUE]
+    light = scene.spots[is_faint, 3:].T[..., None] * scene.stamps.shapes[is_faint, :, VALUE]
     residual = scene.pixels.data[:, windows] - scene.model[:, windows]
     # The last refit may have counted a misfit as noise. That is no reason for a spot to go, but the stray
     # photons of a dark frame are, once they are back in the residual.
@@ -76,7 +84,8 @@ def count_ratios(scene: Scene, level: float) -> Array:
         others = (scene.light[:, windows] - light).clip(0) + photon / scene.frame.n_present
         scales /= np.sqrt(1 + scales**2 * photon * others)
     gains = count_gains(scales * light, scales * residual, photon * scales if photon else skew)
-    return np.where(is_tested | (skew > 1), gains.sum(axis=(0, 2)), np.inf)
+    ratios[is_faint] = np.where(is_tested | (skew > 1), gains.sum(axis=(0, 2)), np.inf)
+    return ratios
 
 
 def count_gains(light: Array, residual: Array, skew: Array | float) -> Array:
