@@ -156,6 +156,15 @@ def test_a_movie_may_be_dark_for_long(container, level):
     assert_allclose(fit.noise[:131], movie[:131].std(axis=(1, 2)), rtol=0.01)
 
 
+def test_warm_pixels_in_dark_frames_do_not_set_the_width():
+    movie = np.random.default_rng(0).poisson(40 + (np.arange(72) >= 68)[:, None, None] * light()[:32, :32])
+    movie[:, 28, 4] += 85
+    fit = mk.deconvolve(iter(movie))
+    assert_array_equal(fit.frames, np.repeat([68, 69, 70, 71], 2))
+    assert_allclose(fit.sigma, 1.3, rtol=0.05)
+    assert mends(fit) == ["outliers"]
+
+
 def test_a_movie_that_stays_dark_asks_for_sigma():
     with pytest.raises(ValueError, match="no spot stands out"):
         mk.deconvolve(iter(np.random.default_rng(0).normal(size=(70, 16, 16))), false_alarm=1e-5)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from mfldkit._fields.images.bad_pixels import without_bad_pixels
+from mfldkit._fields.images.bad_pixels import without_bad_pixels, without_outliers
 from mfldkit._fields.images.blurs import Blur
 from mfldkit._fields.images.flexibility import first_scene_on_best_background
 from mfldkit._fields.images.frame_fit import FrameFit
@@ -70,36 +70,36 @@ def calibrated(model: ImageModel, images: Array | Movie, on_round: Callable[[], 
 
 
 def _lit_pool(model: ImageModel, movie: Movie, on_round: Callable[[], object], may_have_sizes: bool) -> _Fits:
-    """The first lot of frames whose spots are no false alarms, or else the one that comes nearest."""
+    """The first lot of frames whose spots are no false alarms, or else the first that has any."""
     count = int(np.clip(_MOST_POOLED_PIXELS // model.n_pixels, 1, _MOST_POOLED_FRAMES))
-    best = None
+    first = None
     for frames in filter(None, movie.samples(count)):
         pool, sized = _pool(model, [frame.reshape(model.shape) for frame in frames], on_round, may_have_sizes)
-        if sized or is_out_of_time():
+        if is_out_of_time() or _is_lit(pool, sized):
             return pool, sized
-        if best is None or _surplus(pool) > _surplus(best):
-            best = pool
-        if _surplus(best) > best.model.level:
-            break
-    if best is None:
+        if first is None or not len(first[0]):
+            first = pool, sized
+    if first is None:
         raise ValueError("sigma cannot be fitted, because no frame is sound; give sigma")
-    return best, []
+    return first
 
 
-def _surplus(pool: FramePool) -> float:
-    """The χ² that the spots gain beyond their levels. At a limit, they may be warm pixels or a glow."""
-    if not len(pool):
-        return -np.inf
-    if _is_at_limit(pool):
-        return 0.0
-    skewed = np.concatenate([count_ratios(member.scene, pool.model.level) for member in pool.members])
-    return float(np.sum((np.minimum(2 * pool.tests().rises, skewed) - pool.model.level).clip(0)))
+def _is_lit(pool: FramePool, sized: list[FrameFit]) -> bool:
+    """Whether the spots together gain one more level. At a limit, they may be warm pixels or a glow."""
+    if sized:
+        blur = sized[0].scene.optics.blur
+        return bool(blur.widths.min() > blur.least_width)
+    if not len(pool) or _is_at_limit(pool):
+        return False
+    level = pool.model.level
+    skewed = np.concatenate([count_ratios(member.scene, level) for member in pool.members])
+    return bool(np.sum((np.minimum(2 * pool.tests().rises, skewed) - level).clip(0)) > level)
 
 
 def _pool(
     model: ImageModel, images: list[Array], on_round: Callable[[], object], may_have_sizes: bool
 ) -> _Fits:
-    """Which pixels are hot, and which light is background, depends on the widths. So it may take two fits."""
+    """Which pixels are hot, and which light is background, depends on the widths. So fits may follow."""
     frames = [without_bad_pixels(PosedFrame.of(model, image), Counter()) for image in images]
     guess = np.array(
         [first_width([frame.data for frame in frames], axis) for axis in range(len(model.sides))]
@@ -111,6 +111,12 @@ def _pool(
     pool = _chosen(
         selection, FramePool.start(first_scene_on_best_background(frame.under(model)) for frame in frames)
     )
+    # Warm pixels must not pass for narrow objects.
+    frames = [without_outliers(member.scene, Counter()) for member in pool.members]
+    if not is_out_of_time() and any(
+        frame is not member.scene.frame for frame, member in zip(frames, pool.members, strict=True)
+    ):
+        pool = _chosen(selection, FramePool.start(map(first_scene, frames)))
     sized = fits_of_own_sizes(model, pool, on_round) if may_have_sizes else []
     if sized or pool.is_carpet or is_out_of_time() or not (len(pool) or len(images) == 1):
         return pool, sized
