@@ -190,7 +190,7 @@ def _standing_alone(
     """Those of the `suspects` whose sizes are lone, and beyond noise of that `deviation`.
 
     The `shares` are those that a source gives to its brightest neighbour, and perhaps to the fourth. A
-    residual holds no source, so there the neighbours may have their own noise.
+    residual holds no source, whose few photons might fall on one pixel.
     """
     if not len(suspects) or max(frame.model.sides) <= 2:
         return _NONE
@@ -201,7 +201,7 @@ def _standing_alone(
     lacking = due - ISOLATION * _neighbours(frame, sizes_at, suspects)[[0, _COMPANIONS][: len(shares)]]
 
     def lone(tail: float) -> Array:
-        least_lack = -limit / 2 if is_residual else tail
+        least_lack = (0 if is_residual else tail) - limit / 2  # the neighbours have their own noise
         return np.asarray(suspects[((due > limit + tail) & (lacking > least_lack)).any(axis=0)])
 
     if not len(lone(0.0)):
