@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mfldkit._enclosures import complexes, kinks
+from mfldkit._enclosures import complexes, kinks, smooth
 from mfldkit._enclosures.complexes import COMPLEX, Parts
 from mfldkit._enclosures.models import Model, contracted, rearranged, summed
 from mfldkit._enclosures.operations import ARITHMETIC, COMPARISONS, LOGIC
@@ -61,6 +61,14 @@ def model_of(operand: Any) -> Model:
     if array.dtype.kind not in "fiub" or np.ma.isMaskedArray(operand) or isinstance(operand, np.matrix):
         refuse(f"arithmetic with {type(operand).__name__} of type {array.dtype}")
     return Model.exact(array.astype(float, copy=True))  # the user's code may change the array later
+
+
+def sech(x: Any) -> Any:
+    """1 / cosh x, of an array or an `Enclosure`."""
+    if isinstance(x, Enclosure):
+        return Enclosure(smooth.composed(smooth.SECH, model_of(x)))
+    with np.errstate(over="ignore"):
+        return 1 / np.cosh(x)
 
 
 def _are_conditions(*operands: Any) -> bool:

@@ -167,7 +167,7 @@ def rearranged(function: Callable[..., Any], models: Sequence[Model]) -> Model:
 
     def moved(planes: Sequence[Plane]) -> Array:
         pairs = zip(planes, models, strict=True)
-        return np.asarray(function(*(np.broadcast_to(plane, model.centre.shape) for plane, model in pairs)))
+        return np.asarray(function(*(_filled(plane, model) for plane, model in pairs)))
 
     keys = sorted({key for model in models for key in model.terms})
     terms = {key: moved([model.terms.get(key, 0.0) for model in models]) for key in keys}
@@ -264,7 +264,7 @@ def summed(model: Model, total: Callable[[Array], Array]) -> Model:
 
 
 def _filled(plane: Plane, model: Model) -> Array:
-    """BLAS takes no broadcast array."""
+    """The plane in the model's whole shape. It is no view, since BLAS takes none that is broadcast."""
     shape = model.centre.shape
     return np.asarray(plane) if np.shape(plane) == shape else np.full(shape, plane)
 

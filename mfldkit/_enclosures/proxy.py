@@ -145,7 +145,7 @@ class ArrayProxy(NDArrayOperatorsMixin, ABC):
         if options.get("out") is not None or np.dtype(options.get("dtype", float)) != float:
             refuse(f"{function.__name__} with these arguments")
         if function in _OF_LAYOUT:
-            return function(np.broadcast_to(self.dtype.type(), self.shape), *arguments[1:], **options)
+            return function(np.empty(self.shape, self.dtype), *arguments[1:], **options)
         if function in MOVES and self is arguments[0]:
             return self._viewed(lambda array: function(array, *arguments[1:], **options))
         return self.copy() if function is np.copy else self._applied(function, arguments, options)

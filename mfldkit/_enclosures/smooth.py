@@ -171,6 +171,26 @@ COSH = Rule(
 )
 
 
+def _sech_jet(x: Array) -> tuple[Plane, Plane, Plane]:
+    value = 1 / np.cosh(x)
+    return value, -value * np.tanh(x), value * (1 - 2 * value * value)
+
+
+def _sech_image(low: Array, high: Array) -> tuple[Plane, Plane]:
+    return 1 / np.cosh(np.maximum(-low, high)), 1 / np.cosh(_nearest(low, high)) + UNDERFLOW
+
+
+def _sech_third(low: Array, high: Array) -> Plane:
+    """|f'''| = f |tanh| |1 − 6 f²|."""
+    least, most = _sech_image(low, high)
+    largest_factor = np.maximum(np.abs(1 - 6 * least * least), np.abs(1 - 6 * most * most)) + ROUNDING
+    return most * np.tanh(np.maximum(-low, high)) * largest_factor
+
+
+# As the reciprocal of COSH, its error would be some ten times as large.
+SECH = Rule(_sech_jet, _sech_image, _sech_third)
+
+
 def _logistic(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 

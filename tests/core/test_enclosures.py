@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 from mfldkit._enclosures import duals
-from mfldkit._enclosures.arrays import Enclosure
+from mfldkit._enclosures.arrays import Enclosure, sech
 from mfldkit._enclosures.ceilings import ceilings
 from mfldkit._enclosures.models import Model, NotCoveredError
 from mfldkit._enclosures.operations import ARITHMETIC, COMPARISONS
@@ -59,6 +59,7 @@ FUNCTIONS = {
     "complex parts": lambda x: (np.conj(1 / (x + 1j)) * np.exp(2j * x).sum(1, keepdims=True)).imag,
     "overflowing logistic": lambda x: 1 / (1 + np.exp(-50 * x)),
     "in place": in_place,
+    "sech": lambda x: np.concatenate([sech(x), sech(bent(x)[0])], axis=1),
     "x log x": lambda x: special.xlogy(x, x),
     "differences": lambda x: np.diff(np.exp(x), axis=1),
     "signed zero": lambda x: np.arctan(1 / (x * (x > 0))),

@@ -44,6 +44,8 @@ LEAST_VALUES = {
         with_levels,
         -0.7,
     ),
+    "simplex": (mk.manifold("simplex", 4), lambda x: np.sum(x**2 / [1, 2, 3, 4], axis=1), 0.1),
+    "vertex": (mk.manifold("simplex", 3), lambda x: x @ np.array([1.0, 2, 3]), 1),
     "corner": (SQUARE, lambda x: np.sqrt(x[:, 0]) - np.exp(x[:, 1]), -np.e),
     "kink": (mk.manifold("box", -1, 2), lambda x: 1 + np.abs(x[:, 0] - 0.3), 1),
     "far from 0": (mk.manifold("box", 1e6, 1e6 + 5), lambda x: 2 + (x[:, 0] - 1e6 - 1) ** 2, 2),

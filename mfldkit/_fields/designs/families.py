@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_ndtr
 
+from mfldkit._enclosures.arrays import sech
 from mfldkit._support.checks import Array
 
 WeightFunction: TypeAlias = Callable[[Array], ArrayLike]
@@ -25,8 +26,8 @@ _CLOGLOG_LIMITS = (-700, 50)
 
 
 def _logit(eta: Array) -> Array:
-    with np.errstate(over="ignore"):
-        return 0.5 / np.cosh(eta / 2)
+    root: Array = sech(eta / 2) / 2
+    return root
 
 
 def _probit(eta: Array) -> Array:

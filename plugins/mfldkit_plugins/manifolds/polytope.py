@@ -10,14 +10,14 @@ Source: M. Blondel's notes "Projection onto the simplex" (gist.github.com/mblond
 import copy
 import itertools
 import math
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import qr
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, Coordinates, require_memory, row_dot, whole_number
+from mfldkit.interfaces import Array, Atlas, Coordinates, require_memory, row_dot, whole_number
 from mfldkit_plugins.manifolds._constraints import Body, RowLimits, body_of, checked_rows, tightened
 from mfldkit_plugins.manifolds._flat import NEAR_FACE_DECADES, checked_bounds
 from mfldkit_plugins.manifolds._halfspaces import Halfspaces
@@ -262,6 +262,9 @@ class Simplex(Polytope):
     def _draw(self, rng: np.random.Generator, count: int, n_rounds: int, n_steps: int) -> Array:
         return rng.dirichlet(np.ones(self.point_shape), count)
 
+    def atlas(self) -> Atlas:
+        return Atlas(np.zeros((1, self.dim)), np.ones((1, self.dim)), _broken_stick)
+
     def landmarks(self, most: int) -> Array | None:
         """The simplex lattice whose proportions are multiples of 1/6, of 1/2 or of 1."""
         size = self.point_shape[0]
@@ -286,6 +289,16 @@ class Simplex(Polytope):
     @classmethod
     def example(cls, rng: np.random.Generator) -> "Simplex":
         return cls(3)
+
+
+def _broken_stick(shares: Any) -> Any:
+    """Each component takes its share, (N, d − 1), of what the earlier ones have left."""
+    pieces = []
+    rest = 1.0
+    for share in shares.T:
+        pieces.append(rest * share)
+        rest = rest * (1 - share)
+    return np.stack([*pieces, rest], axis=1)
 
 
 def _no_rows(size: int) -> RowLimits:
