@@ -233,7 +233,7 @@ def test_normalised_features_give_the_best_correlated_atom():
     result = mk.solve(mk.Problem(objective, box([0.1], [10]), mk.TV(1.0)), seed=0)
     best = minimize_scalar(lambda r: -np.exp(-r * t) @ y / np.linalg.norm(np.exp(-r * t)), (1, 3), tol=1e-12)
     assert result.positions[:, 0] == pytest.approx([best.x], rel=1e-6)
-    assert result.weights == pytest.approx([-best.fun - 1]) and not result.gap_is_proven
+    assert result.weights == pytest.approx([-best.fun - 1]) and result.gap_is_proven
 
 
 def test_large_frame_needs_no_dense_matrix_and_is_optimal():

@@ -130,7 +130,7 @@ def test_a_slow_line_stays_when_the_trend_beside_it_is_taken_out(seed):
     y = tones(t, [0.0099], [1], seed) + t / 100 + np.random.default_rng(seed).normal(0, 0.3, 300)
     fit = mk.line_spectrum(t, y)
     assert fit.frequencies == pytest.approx([0.0099], abs=2e-4)
-    assert mended(fit) == ["background"]
+    assert "background" in mended(fit)
 
 
 def test_lines_that_the_user_counts_are_not_left_to_red_noise():

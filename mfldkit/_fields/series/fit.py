@@ -19,7 +19,7 @@ from mfldkit._fields.series.aliases import rival_places
 from mfldkit._fields.series.colour import COLOUR_SCORE, neighbour_score
 from mfldkit._fields.series.memory import ColouredLoss, MemoryLoss
 from mfldkit._fields.series.model import SLOW_CYCLES, LineModel
-from mfldkit._fields.series.resonance import ResonanceLoss, best_autoregression
+from mfldkit._fields.series.resonance import ResonanceLoss, best_autoregression, is_autoregression
 from mfldkit._fields.series.trend import HIGHEST_DEGREE, falls_by_degree, trend_rows
 from mfldkit._inference.dense.fit import DenseFit
 from mfldkit._inference.dense.losses import DenseLoss
@@ -164,8 +164,9 @@ class SeriesFit(DenseFit):
         weakest = np.argsort(self.pairs.rises) if len(self) else np.zeros(0, int)
         trials = []
         for count in range(len(self) + 1):
-            partials, gain = best_autoregression(residual[:, model.record.order], _charge(model, 1))
-            if gain:
+            in_order = residual[:, model.record.order]
+            partials, gain = best_autoregression(in_order, _charge(model, 1))
+            if gain and is_autoregression(in_order, len(partials)):
                 promise = gain + self.level * count - residual.size * math.log(np.vdot(residual, residual))
                 trials.append((promise, count, partials))
             if count < len(self):

@@ -15,13 +15,35 @@ from typing import Self
 
 import numpy as np
 from scipy import sparse
+from scipy.special import chdtri
 
 from mfldkit._fields.series.memory import ColouredLoss
 from mfldkit._fields.series.record import Record
 from mfldkit._inference.dense.fit import ROUGH_GAIN
+from mfldkit._inference.thresholds import FALSE_ALARM
 from mfldkit._support.checks import Array
 
 _HIGHEST_ORDER = 4  # two resonances
+
+
+def _partial_correlations(residual: Array, count: int) -> Array:
+    """The first `count` of series (C, n), by Burg's method."""
+    ahead = behind = residual
+    partials = np.zeros(count)
+    for order in range(count):
+        ahead, behind = ahead[:, 1:], behind[:, :-1]
+        partials[order] = 2 * np.vdot(ahead, behind) / (np.vdot(ahead, ahead) + np.vdot(behind, behind))
+        ahead, behind = ahead - partials[order] * behind, behind - partials[order] * ahead
+    return partials
+
+
+def is_autoregression(residual: Array, order: int) -> bool:
+    """Whether it has no burst, and higher orders gain nothing. Decays, chirps and lines in noise fail."""
+    squares = residual**2
+    if squares.max() > chdtri(1, FALSE_ALARM / residual.size) * squares.mean():
+        return False
+    further = _partial_correlations(residual, min(_HIGHEST_ORDER**2, residual.shape[1] // 2))[order:]
+    return bool(residual.size * further @ further < chdtri(len(further), FALSE_ALARM))
 
 
 def best_autoregression(residual: Array, charge: float) -> tuple[Array, float]:
@@ -29,12 +51,7 @@ def best_autoregression(residual: Array, charge: float) -> tuple[Array, float]:
 
     Each order after the first costs `charge`. The gain is 0 unless p is at least 2.
     """
-    ahead = behind = residual
-    partials = np.zeros(_HIGHEST_ORDER)
-    for order in range(_HIGHEST_ORDER):
-        ahead, behind = ahead[:, 1:], behind[:, :-1]
-        partials[order] = 2 * np.vdot(ahead, behind) / (np.vdot(ahead, ahead) + np.vdot(behind, behind))
-        ahead, behind = ahead - partials[order] * behind, behind - partials[order] * ahead
+    partials = _partial_correlations(residual, _HIGHEST_ORDER)
     gains = -residual.size * np.log1p(-(partials**2)).cumsum() - charge * np.arange(_HIGHEST_ORDER)
     best = int(gains.argmax())
     is_found = best > 0 and 0 < gains[best] < math.inf
