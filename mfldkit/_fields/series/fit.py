@@ -19,7 +19,7 @@ from mfldkit._fields.series.aliases import rival_places
 from mfldkit._fields.series.colour import COLOUR_SCORE, neighbour_score
 from mfldkit._fields.series.memory import ColouredLoss, MemoryLoss
 from mfldkit._fields.series.model import SLOW_CYCLES, LineModel
-from mfldkit._fields.series.resonance import ResonanceLoss, best_autoregression, is_autoregression
+from mfldkit._fields.series.resonance import ResonanceLoss, best_autoregression, has_burst, is_autoregression
 from mfldkit._fields.series.trend import HIGHEST_DEGREE, falls_by_degree, trend_rows
 from mfldkit._inference.dense.fit import DenseFit
 from mfldkit._inference.dense.losses import DenseLoss
@@ -160,6 +160,8 @@ class SeriesFit(DenseFit):
         residual = model.observations.target - solution.prediction
         # A cluster of true lines can pass for a resonance too, but it leaves a white residual.
         if not (self.has_memory or best_autoregression(residual[:, model.record.order], COLOUR_SCORE**2)[1]):
+            return None
+        if has_burst(model.observations.target - solution.background @ model.background):
             return None
         weakest = np.argsort(self.pairs.rises) if len(self) else np.zeros(0, int)
         trials = []

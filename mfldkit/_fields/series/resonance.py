@@ -37,11 +37,14 @@ def _partial_correlations(residual: Array, count: int) -> Array:
     return partials
 
 
+def has_burst(series: Array) -> bool:
+    """Whether some sample is larger than steady noise and steady lines allow, as a fast decay's first are."""
+    squares = series**2
+    return bool(squares.max() > chdtri(1, FALSE_ALARM / series.size) * squares.mean())
+
+
 def is_autoregression(residual: Array, order: int) -> bool:
-    """Whether it has no burst, and higher orders gain nothing. Decays, chirps and lines in noise fail."""
-    squares = residual**2
-    if squares.max() > chdtri(1, FALSE_ALARM / residual.size) * squares.mean():
-        return False
+    """Whether higher orders gain nothing. They do for a decay, a chirp or a line in white noise."""
     further = _partial_correlations(residual, min(_HIGHEST_ORDER**2, residual.shape[1] // 2))[order:]
     return bool(residual.size * further @ further < chdtri(len(further), FALSE_ALARM))
 
