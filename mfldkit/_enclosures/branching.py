@@ -46,9 +46,11 @@ class _Boxes(NamedTuple):
     lower: Array
     upper: Array
     ceilings: Array
+    is_far: Array
+    """Whether its halves would stay open too, so that it pays to skip them."""
 
     def only(self, chosen: Array) -> "_Boxes":
-        return _Boxes(self.lower[chosen], self.upper[chosen], self.ceilings[chosen])
+        return _Boxes(*(column[chosen] for column in self))
 
     def joined(self, other: "_Boxes") -> "_Boxes":
         return _Boxes(*map(np.concatenate, zip(self, other, strict=True)))
@@ -81,7 +83,7 @@ class BranchAndBound:
         units[units == 0] = 1.0
         finest = 4 * EPSILON * np.maximum(np.abs(lower), np.abs(upper)).max(axis=0)
         batch_size = max(_BATCH_NUMBERS // self.numbers_per_box, 2)
-        waiting = _Boxes(lower, upper, np.full(len(lower), np.inf))
+        waiting = _Boxes(lower, upper, np.full(len(lower), np.inf), np.ones(len(lower), bool))
         highest, highest_closed = known, -np.inf
         points, values = lower[:0], np.zeros(0)
         account = Ledger()
@@ -117,7 +119,8 @@ class BranchAndBound:
         count = min(batch_size // 2, len(waiting.lower))
         is_taken = np.zeros(len(waiting.lower), bool)
         is_taken[np.argpartition(-waiting.ceilings, count - 1)[:count]] = True
-        batch = waiting.only(is_taken).halved(units)
+        halves = waiting.only(is_taken).halved(units)
+        batch = halves.only(~halves.is_far).joined(halves.only(halves.is_far).halved(units))
         while len(batch.lower) * self.numbers_per_box < NUMBERS_PER_ARRAY:
             batch = batch.halved(units)
         return batch, waiting.only(~is_taken)
@@ -128,9 +131,14 @@ class BranchAndBound:
         bounds, places = zip(
             *(ceilings(each, batch.lower.shape[1], enough) for each in branches), strict=True
         )
-        shares = (np.array(places)[np.argmax(bounds, axis=0), np.arange(len(batch.lower))] + 1) / 2
+        top = np.argmax(bounds, axis=0), np.arange(len(batch.lower))
+        shares = (np.array(places)[top] + 1) / 2
         summits = np.minimum(batch.lower + shares * (batch.upper - batch.lower), batch.upper)
-        return batch._replace(ceilings=np.minimum(batch.ceilings, np.max(bounds, axis=0))), summits
+        own = np.array(bounds)[top]
+        # The error falls as the cube of the width, and one cut halves one of d sides.
+        errors = np.array([np.broadcast_to(each.error, len(own)) for each in branches])[top]
+        is_far = own - errors * (1 - 8 ** (-1 / batch.lower.shape[1])) > enough
+        return batch._replace(ceilings=np.minimum(batch.ceilings, own), is_far=is_far), summits
 
     def _witnesses(self, batch: _Boxes, summits: Array, enough: float, slack: float) -> tuple[Array, Array]:
         """Some summits with the function's values, which also check that the bounds are of that function."""

@@ -137,14 +137,17 @@ def rounded(draft: Model, rounding: float = ROUNDING) -> Model:
     if (account := _ledger.get()) is not None:
         account.enter(1 + len(draft.terms), draft.centre.size)
     low, high, may_be_nan = draft.low, draft.high, draft.may_be_nan
-    if not math.isfinite(np.sum(high - low)):
+    if not math.isfinite(np.vdot(low, low) + np.vdot(high, high)):
         low = np.where(np.isnan(low), -np.inf, np.minimum(low, _LARGEST))
         high = np.where(np.isnan(high), np.inf, np.maximum(high, -_LARGEST))
         may_be_nan = True
     # These keep their signs, so that a square stays within the domain of a root.
     low = low - rounding * np.abs(low)
     high = high + rounding * np.abs(high)
-    error = draft.error + rounding * (np.abs(draft.centre) + draft.reach + draft.error) + UNDERFLOW
+    error = np.abs(draft.centre)
+    error += draft.reach
+    error *= rounding
+    error += (1 + rounding) * draft.error + UNDERFLOW
 
     radius = (high - low) / 2
     is_kept = error < radius
@@ -230,8 +233,10 @@ def times(left: Model, right: Model) -> Model:
         left, right = right, left
     if right.is_exact:
         draft = _mapped(left, np.multiply, right)
-        first, second = left.low * right.centre, left.high * right.centre
-        return rounded(replace(draft, low=np.minimum(first, second), high=np.maximum(first, second)))
+        low, high = left.low * right.centre, left.high * right.centre
+        if not (right.centre > 0).all():
+            low, high = np.minimum(low, high), np.maximum(low, high)
+        return rounded(replace(draft, low=low, high=high))
     corners = [end * other for end in left.range for other in right.range]
     # 0 · inf stands for a corner that is never reached, and the other corners cover its surroundings.
     low = np.fmin(np.fmin(*corners[:2]), np.fmin(*corners[2:]))

@@ -81,6 +81,8 @@ class ArrayProxy(NDArrayOperatorsMixin, ABC):
 
     def reshape(self, *shape: Any) -> Self:
         """As an array's."""
+        if np.empty(self.shape, bool).reshape(*shape).shape == self.shape:
+            return self
         return self._viewed(lambda array: array.reshape(*shape))
 
     def transpose(self, *axes: Any) -> Self:

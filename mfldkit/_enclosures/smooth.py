@@ -111,6 +111,8 @@ def power(exponent: Plane) -> Rule:
     factors = [1.0, exponent, exponent * (exponent - 1), exponent * (exponent - 1) * (exponent - 2)]
 
     def derivative(order: int, x: Array) -> Plane:
+        if np.ndim(exponent) == 0 and exponent == order:
+            return factors[order]
         # Where the factor is 0, a pole of x^(p − order) must not turn it into NaN.
         return factors[order] * x ** ((exponent - order) * (factors[order] != 0))
 
