@@ -51,6 +51,7 @@ class GivenUpError(Exception):
 class Ledger:
     """What the operations of a proof have cost. Unlike time, it is the same on every machine."""
 
+    most_numbers: float = math.inf
     most_arrays: float = math.inf
     numbers: float = 0.0
     arrays: int = 0
@@ -62,7 +63,7 @@ class Ledger:
         self.numbers += n_arrays * size
         self.arrays += n_arrays
         self.largest = max(self.largest, size)
-        if self.arrays > self.most_arrays or is_out_of_time():
+        if self.numbers > self.most_numbers or self.arrays > self.most_arrays or is_out_of_time():
             raise GivenUpError
 
     @contextmanager

@@ -1,7 +1,7 @@
 """A proven ceiling on the score, from bounds that pass through the objective's own code.
 
-A call of `solve` or `certify` sets a `Prover` for all the work below it. By default a proof may cost about as
-much as a solve does. That cost is counted in operations, so a seed gives the same result on any machine.
+A call of `solve` or `certify` sets a `Prover` for all the work below it. By default a proof may take a few
+tenths of a second. That cost is counted in operations, so a seed gives the same result on any machine.
 """
 
 import math
@@ -22,10 +22,10 @@ from mfldkit._interfaces.atlas import Atlas
 from mfldkit._support.checks import Array, flag
 from mfldkit._support.logs import logger
 
-# The default work is this many numbers, a few tenths of a second, or else that of so many boxes.
-_LEAST_WORK = 6e7
+_DEFAULT_WORK = 6e7  # in numbers: a few tenths of a second
+# Few proofs end sooner, so by default none is tried if that work pays for less.
 _FEWEST_BOXES = 1000
-_FEWEST_BATCHES = 4  # no proof ends in fewer, so code of more operations than they allow is not tried
+_FEWEST_BATCHES = 4
 _MOST_DIMENSIONS = 6  # beyond these, the default work closes hardly any proof
 _TRIAL_POINTS = 4
 _ROUNDING_MARGIN = 8  # the slack is at least this many times the width of the bounds at a point
@@ -94,21 +94,22 @@ class _EnclosedScore:
     def bounded(self, peaks: Array, known: float, slack: float, *, insists: bool) -> Bounded:
         manifold = self._score.manifold
         others = manifold.sample(np.random.default_rng(0), _TRIAL_POINTS)
+        trial = np.concatenate([peaks[:_TRIAL_POINTS], others])
+        most_work = math.inf if insists else _DEFAULT_WORK
         # A point has no terms, while a box has up to one for each axis and each pair of them.
         n_terms = math.comb(manifold.dim + 2, 2)
         account = Ledger(
-            math.inf if insists else _LEAST_WORK / (NUMBERS_PER_ARRAY * n_terms * _FEWEST_BATCHES)
+            most_numbers=most_work / n_terms * len(trial) / _FEWEST_BOXES,
+            most_arrays=most_work / n_terms / (NUMBERS_PER_ARRAY * _FEWEST_BATCHES),
         )
-        trial = np.concatenate([peaks[:_TRIAL_POINTS], others])
         with account.open():
             slack = max(slack, _ROUNDING_MARGIN * self._rounding_at(trial, slack))
 
-        box_work = account.numbers / len(trial) * n_terms
         search = BranchAndBound(
             enclose=lambda boxes: self._branches(self._atlas.points(Enclosure(boxes))),
             evaluate=self._scores,
             numbers_per_box=max(account.largest // len(trial), n_terms),
-            most_work=math.inf if insists else max(_LEAST_WORK, _FEWEST_BOXES * box_work),
+            most_work=most_work,
         )
         found = search.bound(self._atlas.lower, self._atlas.upper, known, slack)
         return found._replace(points=self._points(found.points))

@@ -65,7 +65,7 @@ def solve(
         target: Also stop once the value is at most this.
         max_time: A deadline in seconds. It is kept to within 30%, unless one call of the objective
             takes longer than that.
-        prove: By default a proof of the gap is tried, with about as much work as the run took. True
+        prove: By default a proof of the gap is tried for a few tenths of a second. True
             insists on one until `max_time`, and raises an error that names the cause if none can be
             tried. False wants none.
         seed: Makes the run repeatable. Global random state is never used.
