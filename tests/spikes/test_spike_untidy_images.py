@@ -185,3 +185,10 @@ def test_a_volume_is_still_one():
     rng = np.random.default_rng(0)
     volume = rng.poisson(30 + spots((10, 24, 24), [(3.2, 7.1, 8.4), (6.6, 16.3, 15.2)], [300, 200], 1.3))
     assert len(mk.deconvolve(volume, 1.3)) == len(mk.deconvolve(volume)) == 2
+
+
+def test_a_large_crowd_with_a_patch_that_has_no_gap_is_no_glow():
+    rng = np.random.default_rng(0)
+    down, across = np.exp(-(((np.arange(256) - rng.uniform(2, 253, (2, 2000, 1))) / 1.5) ** 2) / 2)
+    image = (rng.uniform(0.5, 1.5, (2000, 1)) * down).T @ across + rng.normal(0, 0.03, (256, 256))
+    assert mk.deconvolve(image, 1.5).findings == ()

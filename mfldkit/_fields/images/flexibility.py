@@ -187,7 +187,7 @@ def _has_uneven_floor(frame: PosedFrame) -> bool:
 
     def spread(extreme: np.ufunc) -> float:
         floors = values.reshape(-1, *model.sides)
-        for axis, gap in enumerate(gap_sides(model.blur.widths), 1):
+        for axis, gap in enumerate(gap_sides(model.blur.widths, model.sides), 1):
             side = floors.shape[axis]
             step = side // max(int(side / gap), 1)
             whole = floors[(slice(None),) * axis + (slice(side - side % step),)]
@@ -212,7 +212,7 @@ def _has_long_waves(scene: Scene, *, is_rough: bool = False) -> bool:
     if misfit.is_exact or misfit.freedom < LEAST_FREEDOM:
         return False
     model = scene.frame.model
-    cosines, octaves = _waves(model.sides, tuple(gap_sides(model.blur.widths)))
+    cosines, octaves = _waves(model.sides, tuple(gap_sides(model.blur.widths, model.sides)))
     _, pulls, curvatures = scene.expansion
     if is_rough:
         pulls = pulls * (curvatures * scene.light**2 < scene.frame.first_variance)

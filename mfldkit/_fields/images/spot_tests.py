@@ -50,6 +50,7 @@ _ALIGNED_SPREAD = 0.95
 
 # See `gap_sides`. Along a line, gaps are rarer.
 _GAP_WINDOW = 8
+_FEW_WINDOWS = 64
 _LINE_GAP_WINDOW = 20
 
 
@@ -57,7 +58,7 @@ def spot_tests(
     residual: Residual, positions: Array, amplitudes: Array, blur: Array, *, is_gaussian: bool
 ) -> Survey:
     """The evidence from k > 0 spots, whose real `amplitudes` are (k, parts). Only a Gaussian has a width."""
-    survey = {"carpet": carpet_test(residual, gap_sides(blur))}
+    survey = {"carpet": carpet_test(residual, gap_sides(blur, residual.data.shape[:-1]))}
     if not is_gaussian:
         return survey
     places = positions / blur
@@ -71,9 +72,14 @@ def spot_tests(
     }
 
 
-def gap_sides(blur: Array) -> Array:
-    """The sides, in pixels, of a window in which even crowded spots leave a dark gap."""
-    return (_LINE_GAP_WINDOW if len(blur) == 1 else _GAP_WINDOW) * blur
+def gap_sides(blur: Array, sides: tuple[int, ...]) -> Array:
+    """The sides, in pixels, of a window in which even crowded spots leave a dark gap.
+
+    The largest patch with no gap grows as the logarithm of the frame's size.
+    """
+    window = (_LINE_GAP_WINDOW if len(blur) == 1 else _GAP_WINDOW) * blur
+    growth = max(math.log(np.prod(sides / window), _FEW_WINDOWS), 1.0)
+    return np.asarray(window * growth ** (1 / len(blur)))
 
 
 def _sampled_clusters(places: Array, amplitudes: Array, sides: Array) -> list[Array]:
