@@ -108,7 +108,9 @@ def against_grid(name, objective, lower, upper, penalty, peer, count):
     axes = np.linspace(np.atleast_1d(lower), np.atleast_1d(upper), count).T
     grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, len(axes))
     space = mk.manifold("box", lower, upper)
-    ours, result = timed(lambda seed: mk.solve(mk.Problem(objective, space, penalty), tol=TOL, seed=seed))
+    ours, result = timed(
+        lambda seed: mk.solve(mk.Problem(objective, space, penalty), tol=TOL, prove=False, seed=seed)
+    )
     theirs, value = timed(lambda seed: peer(objective.features(grid)))
     excess = value - result.value
     print(f"| {name} | {ours:.2f} s | {len(grid)} | {theirs:.2f} s | {ours / theirs:.2f} | {excess:.0e} |")
@@ -121,7 +123,9 @@ def relu_both_ways():
     built_in = mk.objective("least_squares", X=X, y=y, activation="relu")
     problems = [mk.Problem(each, mk.manifold("sphere", 6), mk.SquaredTV(1e-3)) for each in (own, built_in)]
     for name, problem in zip(("features=", "activation="), problems, strict=True):
-        seconds, result = timed(lambda seed, problem=problem: mk.solve(problem, tol=1e-3, seed=seed))
+        seconds, result = timed(
+            lambda seed, problem=problem: mk.solve(problem, tol=1e-3, prove=False, seed=seed)
+        )
         print(f"ReLU by {name} {seconds:.2f} s, value {result.value:.7g}")
 
 
