@@ -3,7 +3,7 @@
 - For an objective: `Restriction`, `Variation`, `Pullback`, `Follower`, `Preconditioner`, `Matrix` and
   `Penalty`. To set hints to the solver from the data, unless a subclass has its own: `suggest`.
 - For a proof: `Enclosure` and `NotCoveredError`.
-- For a manifold: `Coordinates`, `Atlas` and `MOST_LISTED`.
+- For a manifold: `Coordinates` and `Atlas`.
 - For a reduction: `ProblemStatement`, `Flow` and `Field`. For an annealer: `Progress`.
 - To check a user's function and differentiate it: `PointFunction`.
 - To check arguments: `real_array`, `real_number`, `positive_number`, `whole_number`, `sample_weights` and
@@ -22,7 +22,7 @@ from mfldkit._interfaces.atlas import Atlas
 from mfldkit._interfaces.dynamics import Field, Flow, Progress
 from mfldkit._interfaces.feature_map import FeatureMap
 from mfldkit._interfaces.hints import suggest
-from mfldkit._interfaces.manifold import MOST_LISTED, Coordinates
+from mfldkit._interfaces.manifold import Coordinates
 from mfldkit._interfaces.penalty import Penalty
 from mfldkit._interfaces.restriction import Preconditioner, Restriction
 from mfldkit._interfaces.statement import ProblemStatement
@@ -47,7 +47,6 @@ from mfldkit._support.threads import in_parallel
 from mfldkit._support.warnings import ignoring as ignoring_warnings
 
 __all__ = [
-    "MOST_LISTED",
     "Array",
     "Atlas",
     "Coordinates",

@@ -142,9 +142,8 @@ class BranchAndBound:
 
     def _witnesses(self, batch: _Boxes, summits: Array, enough: float, slack: float) -> tuple[Array, Array]:
         """Some summits with the function's values, which also check that the bounds are of that function."""
-        chosen = np.argsort(-batch.ceilings)[
-            : max(_WITNESSES, np.count_nonzero(batch.ceilings > enough) // 4)
-        ]
+        n_open = np.count_nonzero(batch.ceilings > enough)
+        chosen = np.argsort(-batch.ceilings)[: max(_WITNESSES, n_open // 4)]
         heights = self.evaluate(summits[chosen])
         require_same_function(heights - batch.ceilings[chosen], heights, slack)
         return summits[chosen], heights

@@ -19,6 +19,7 @@ from mfldkit._enclosures.branching import NUMBERS_PER_ARRAY, Bounded, BranchAndB
 from mfldkit._enclosures.models import GivenUpError, Ledger, Model, NotCoveredError, negative
 from mfldkit._finish.score import Score
 from mfldkit._interfaces.atlas import Atlas
+from mfldkit._interfaces.manifold import MOST_LISTED
 from mfldkit._support.checks import Array, flag
 from mfldkit._support.logs import logger
 
@@ -36,8 +37,8 @@ class Prover:
     """What the user asked for: True insists on a proof, False wants none, and None tries one."""
 
     wish: bool | None
-    obstacle: str | None = None
-    """Why no proof can be tried, once that is known."""
+    has_given_up: bool = False
+    """Whether the function cannot be followed or costs too much, so that later rounds need not try."""
 
 
 _prover: ContextVar[Prover | None] = ContextVar("prover", default=None)
@@ -63,7 +64,7 @@ def bounded_score(score: Score, peaks: Array, known: float, slack: float) -> Bou
         ValueError: If the user insists on a proof that cannot be tried.
     """
     prover = _prover.get()
-    if prover is None or prover.obstacle is not None:
+    if prover is None or prover.has_given_up:
         return None
     if not prover.wish and score.manifold.dim > _MOST_DIMENSIONS:
         return None
@@ -71,19 +72,19 @@ def bounded_score(score: Score, peaks: Array, known: float, slack: float) -> Bou
         with np.errstate(all="ignore"):
             return _EnclosedScore(score).bounded(peaks, known, slack, insists=bool(prover.wish))
     except GivenUpError:
-        prover.obstacle = "one evaluation of the bounds costs too much"
+        prover.has_given_up = True
         return None
     except NotCoveredError as error:
         if prover.wish:
             raise ValueError(f"prove=True cannot be met, since no bound can follow {error}") from error
         logger.debug("there is no proof, since no bound can follow %s", error)
-        prover.obstacle = str(error)
+        prover.has_given_up = True
         return None
 
 
 class _EnclosedScore:
     def __init__(self, score: Score) -> None:
-        atlas = score.manifold.atlas()
+        atlas = score.manifold.atlas(MOST_LISTED)
         if atlas is None:
             raise NotCoveredError(f"the space {type(score.manifold).__name__}, which has no atlas")
         if not score.kind.has_uniform_price:

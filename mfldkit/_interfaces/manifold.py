@@ -178,8 +178,11 @@ class Manifold(ABC):
         """
         return None
 
-    def atlas(self) -> Atlas | None:
-        """Return boxes whose images are exactly this space, or None if there are none for a proof to use."""
+    def atlas(self, most: int) -> Atlas | None:
+        """Return boxes whose images are exactly this space, or None if there are none for a proof to use.
+
+        A space that would need more than `most` of them may return None too.
+        """
         return None
 
     def landmarks(self, most: int) -> Array | None:

@@ -6,6 +6,7 @@ slow lines, or is left in the residual. Each rival explains it otherwise, and th
 reach the level against it too, but it is tried only where neighbours in the residual are alike.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -164,23 +165,30 @@ class SeriesFit(DenseFit):
         if has_burst(model.observations.target - solution.background @ model.background):
             return None
         weakest = np.argsort(self.pairs.rises) if len(self) else np.zeros(0, int)
-        trials = []
-        for count in range(len(self) + 1):
-            in_order = residual[:, model.record.order]
-            partials, gain = best_autoregression(in_order, _charge(model, 1))
-            if gain and is_autoregression(in_order, len(partials)):
-                promise = gain + self.level * count - residual.size * math.log(np.vdot(residual, residual))
-                trials.append((promise, count, partials))
-            if count < len(self):
-                residual = residual + solution.weights[:, weakest[count]] @ solution.atoms[weakest[count]]
-        if not trials:
+        best = max(self._autoregressions(weakest), key=lambda trial: trial[0], default=None)
+        if best is None:
             return None
-        _, count, partials = max(trials, key=lambda trial: trial[0])
+        _, count, partials = best
         if not count and isinstance(model.loss, ResonanceLoss):
             return None
         loss = ResonanceLoss(model.record, model.observations.target, partials)
         trial = _remodelled(solution.without(weakest[:count]), model.degree, loss)
         return self.at(trial) if self._is_promising(trial) else None
+
+    def _autoregressions(self, lines: Array) -> Iterator[tuple[float, int, Array]]:
+        """Put those lines back into the residual one by one, and fit an autoregression each time.
+
+        Each that suits gives its promise in χ², the number of lines put back, and its partial correlations.
+        """
+        solution, model = self.solution, self.model
+        signals = (solution.weights[:, index] @ solution.atoms[index] for index in lines)
+        residuals = itertools.accumulate(signals, initial=model.observations.target - solution.prediction)
+        for count, residual in enumerate(residuals):
+            in_order = residual[:, model.record.order]
+            partials, gain = best_autoregression(in_order, _charge(model, 1))
+            if gain and is_autoregression(in_order, len(partials)):
+                white_misfit = residual.size * math.log(np.vdot(residual, residual))
+                yield gain + self.level * count - white_misfit, count, partials
 
     def _under_memory(self, solution: Solution, least_score: float) -> Solution | None:
         """The solution under the memory that suits its residual, if neighbours in that are alike enough."""

@@ -23,7 +23,7 @@ from scipy.linalg.lapack import dpttrf, dpttrs
 
 from mfldkit._fields.series.record import Record
 from mfldkit._inference.dense.fit import ROUGH_GAIN
-from mfldkit._inference.dense.losses import Expansion
+from mfldkit._inference.dense.losses import Expansion, quadratic_expansion
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
@@ -63,9 +63,7 @@ class ColouredLoss(ABC):
         """About Re waveᴴ H wave for the waves at those frequencies, in one channel."""
 
     def expansion(self, prediction: Array) -> Expansion:
-        residual = self.target - prediction
-        pulls = self.weigh(residual[:, None])[:, 0]
-        return Expansion(float(np.vdot(pulls, residual)) / 2, pulls, self.weigh)
+        return quadratic_expansion(self.target - prediction, self.weigh)
 
     def _gain(self, value: float, other: float) -> float:
         """The χ² by which one loss beats another."""

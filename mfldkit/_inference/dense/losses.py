@@ -20,6 +20,12 @@ class Expansion(NamedTuple):
     """Multiplies changes of the prediction, (1 or C, r, n), by its Hessian H."""
 
 
+def quadratic_expansion(residual: Array, weigh: Callable[[Array], Array]) -> Expansion:
+    """That of residualᵀ H residual / 2, where `weigh` multiplies by H."""
+    pulls = weigh(residual[:, None])[:, 0]
+    return Expansion(float(np.vdot(pulls, residual)) / 2, pulls, weigh)
+
+
 class DenseLoss(Protocol):
     """A convex function of the prediction."""
 
@@ -46,9 +52,7 @@ class WeightedSquares:
         return changes if self.weights is None else changes * self.weights[:, None]
 
     def expansion(self, prediction: Array) -> Expansion:
-        residual = self.target - prediction
-        pulls = self.weigh(residual[:, None])[:, 0]
-        return Expansion(float(np.vdot(pulls, residual)) / 2, pulls, self.weigh)
+        return quadratic_expansion(self.target - prediction, self.weigh)
 
 
 @dataclass(frozen=True)

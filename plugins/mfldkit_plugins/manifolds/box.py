@@ -41,7 +41,7 @@ class Box(Flat):
         at_bounds = np.where(is_lower, self.lower + offsets, self.upper - offsets)
         return np.where(is_at_bound, at_bounds, inside)
 
-    def atlas(self) -> Atlas:
+    def atlas(self, most: int) -> Atlas:
         return Atlas(self.lower[None], self.upper[None])
 
     def landmarks(self, most: int) -> Array | None:

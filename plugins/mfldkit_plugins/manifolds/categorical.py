@@ -47,7 +47,7 @@ class Categorical(mk.Manifold):
             return None
         return np.arange(len(self.levels), dtype=float)[:, None]
 
-    def atlas(self) -> Atlas:
+    def atlas(self, most: int) -> Atlas:
         levels = np.arange(len(self.levels), dtype=float)[:, None]
         return Atlas(levels, levels.copy())
 

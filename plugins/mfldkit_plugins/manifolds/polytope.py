@@ -262,7 +262,7 @@ class Simplex(Polytope):
     def _draw(self, rng: np.random.Generator, count: int, n_rounds: int, n_steps: int) -> Array:
         return rng.dirichlet(np.ones(self.point_shape), count)
 
-    def atlas(self) -> Atlas:
+    def atlas(self, most: int) -> Atlas:
         return Atlas(np.zeros((1, self.dim)), np.ones((1, self.dim)), _broken_stick)
 
     def landmarks(self, most: int) -> Array | None:

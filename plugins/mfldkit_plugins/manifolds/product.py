@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import mfldkit as mk
-from mfldkit.interfaces import MOST_LISTED, Array, Atlas, Coordinates
+from mfldkit.interfaces import Array, Atlas, Coordinates
 from mfldkit_plugins.manifolds._lattices import cartesian_product
 from mfldkit_plugins.manifolds.box import Box
 from mfldkit_plugins.manifolds.sphere import Sphere
@@ -63,9 +63,9 @@ class Product(mk.Manifold):
             return None
         return _product_within([factor.all_points(most) for factor in self.factors], most)
 
-    def atlas(self) -> Atlas | None:
-        atlases = [atlas for factor in self.factors if (atlas := factor.atlas()) is not None]
-        lower = _product_within([atlas.lower for atlas in atlases], MOST_LISTED)
+    def atlas(self, most: int) -> Atlas | None:
+        atlases = [atlas for factor in self.factors if (atlas := factor.atlas(most)) is not None]
+        lower = _product_within([atlas.lower for atlas in atlases], most)
         if len(atlases) < len(self.factors) or lower is None:
             return None
         columns = _consecutive_slices(atlas.lower.shape[1] for atlas in atlases)

@@ -28,7 +28,7 @@ class Sphere(mk.Manifold):
     def project(self, points: Array) -> Array:
         return points / np.sqrt(row_dot(points, points))[:, None]
 
-    def atlas(self) -> Atlas:
+    def atlas(self, most: int) -> Atlas:
         # The faces of a cube, seen from its centre.
         axes = np.eye(self.dim + 1)
         normals = np.concatenate([axes, -axes])

@@ -35,7 +35,7 @@ class Torus(Flat):
         chord = chord - self.periods * np.round(chord / self.periods)
         return np.sqrt(self.inner(points, chord, chord))
 
-    def atlas(self) -> Atlas:
+    def atlas(self, most: int) -> Atlas:
         return Atlas(np.zeros((1, self.dim)), self.periods[None])
 
     def coordinates(self) -> Coordinates:
