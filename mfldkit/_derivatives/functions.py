@@ -40,6 +40,8 @@ _BLOCK_OUTPUTS = 500_000
 # Outputs that are computed in many parts get longer blocks, by at most this factor, since each part has
 # small temporary arrays and pays that fixed cost.
 _MOST_PARTS = 16
+MOST_KEPT = 3e7
+"""Numbers that may be kept to spare computing them again: 240 MB."""
 # Axes are differenced together until they make this many outputs, which trades calls against memory.
 _NUMBERS_AT_ONCE = 2e5
 # A batch error above this is more than the rounding of single precision.
@@ -71,6 +73,7 @@ class PointFunction:
     derivatives: str
     """Their source: "autograd", "torch", "JAX", or with a reason "dual numbers" or "finite differences"."""
     _takes_duals = False
+    _traced_numbers = math.inf
 
     def __init__(self, name: str, function: UserFunction, manifold: PointSpace) -> None:
         if not callable(function):
@@ -87,7 +90,10 @@ class PointFunction:
         if self._traits.rounding > np.finfo(float).eps:
             require_fine_positions(name, self._unchecked, self._trial, self._coordinates)
 
-        fault = self._line_test().reverse_fault(lambda: self.noise, self._traits.framework)
+        line_test = self._line_test()
+        fault = line_test.reverse_fault(lambda: self.noise, self._traits.framework)
+        if self._traits.framework == context.Traits.framework:  # another's trace is hidden in one operation
+            self._traced_numbers = line_test.traced_numbers
         if fault == tracing.wrong_gradient(self._traits.framework) and self.batch_error > _MIXED_ROWS:
             fault = "its rows depend on each other"
         self.is_traced = fault is None
@@ -147,14 +153,23 @@ class PointFunction:
         """The outputs, (N, m), and the map from cotangents (N, m) to Euclidean gradients."""
         blocks = self.blocks(len(points))
         if self.is_traced and len(blocks) == 1:
-            return self._traced(points)
-        values = self(points)
+            values, own_pullback = self._traced(points)
+            return values.copy(), own_pullback
+        if self.is_traced and len(points) * self._traced_numbers <= MOST_KEPT:
+            values = np.empty((len(points), self.size))
+            pullbacks = []
+            for block in blocks:
+                values[block], own_pullback = self._traced(points[block])
+                pullbacks.append(own_pullback)
+        else:
+            values = self(points)
+            pullbacks = [functools.partial(self._gradients, points[block], values[block]) for block in blocks]
 
         def pullback(cotangents: Array) -> Array:
             cotangents = cotangents.reshape(values.shape)
             gradients = np.empty(points.shape)
-            for block in blocks:
-                gradients[block] = self._gradients(points[block], values[block], cotangents[block])
+            for block, own in zip(blocks, pullbacks, strict=True):
+                gradients[block] = own(cotangents[block])
             return gradients
 
         return values, pullback
@@ -296,22 +311,20 @@ class PointFunction:
             return self._function(points)
 
     def _unchecked(self, points: Array) -> Array:
-        blocks = self.blocks(len(points))
+        """The outputs are copied, since the function may reuse its array."""
+        values = np.empty((len(points), self.size))
         with np.errstate(all="ignore"):
-            if len(blocks) == 1:
-                return self._as_rows(self._call(points.copy()), len(points))
-            values = np.empty((len(points), self.size))
-            for block in blocks:
+            for block in self.blocks(len(points)):
                 values[block] = self._as_rows(self._call(points[block].copy()), len(values[block]))
         return values
 
     def _as_rows(self, outputs: Traced, count: int) -> Array:
-        """The outputs for `count` points as (count, m). It is a copy, as the function may reuse its array."""
+        """The outputs for `count` points as (count, m)."""
         array = np.asarray(outputs)
         self._require_shape(array.shape, count)
         if array.dtype.kind == "c":
             raise TypeError(f"{self.name} must return real numbers, got dtype {array.dtype}")
-        return array.astype(float).reshape(count, self.size)
+        return array.astype(float, copy=False).reshape(count, self.size)
 
     def _require_shape(self, shape: tuple[int, ...], count: int) -> None:
         expected = (count, *self.output_shape)

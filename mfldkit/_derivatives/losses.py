@@ -157,10 +157,10 @@ class LossFunction:
     def _gradient_fault(self) -> str | None:
         """Why the traced gradient cannot be used, or None if it can."""
         trial = self._trial
-        operations = tracing.count_operations(self._function, trial)
+        operations = tracing.operation_sizes(self._function, trial)
         if operations is None:
             return tracing.UNTRACEABLE
-        if operations >= max(trial.size, _CHEAP_OPERATIONS):
+        if len(operations) >= max(trial.size, _CHEAP_OPERATIONS):
             return tracing.ENTRY_BY_ENTRY
         value = self(trial)
         traced_value, pullback = tracing.values_and_pullback(self._function, trial)

@@ -2,7 +2,7 @@
 
 autograd calls the function on a traced array, records each operation, and runs back through the record.
 Plain NumPy and SciPy code either fails on such an array or works on it one scalar at a time, so callers
-first ask `count_operations` whether tracing pays.
+first ask `operation_sizes` whether tracing pays.
 
 Source: autograd's `tracer.trace` and `core.make_vjp`. They number nested traces by one counter that all
 threads move up and down, so threads can confuse their derivatives. This module numbers its own.
@@ -64,7 +64,7 @@ def values_differ(traced: Array, plain: Array, noise: Callable[[], float]) -> bo
 
 def values_and_pullback(function: UserFunction, argument: Traced) -> tuple[Traced, Callable[[Array], Traced]]:
     """f(x), and the map from a cotangent c, shaped like f(x), to the gradient of ⟨c, f⟩ at x."""
-    values, last_node = _trace(VJPNode.new_root(), function, argument)
+    values, last_node = _trace(_GatingNode.new_root(), function, argument)
     if last_node is None:
         return values, lambda _: np.zeros(argument.shape)
     return values, lambda cotangent: backward_pass(cotangent, last_node)
@@ -98,13 +98,14 @@ def hessian_product(function: UserFunction, argument: Array) -> tuple[Callable[[
     return product, is_separable
 
 
-def count_operations(function: UserFunction, argument: Array) -> int | None:
-    """The number of operations recorded in one call, or None if tracing gives no finite gradient.
+def operation_sizes(function: UserFunction, argument: Array) -> list[int] | None:
+    """The size of each recorded operation's output, or None if tracing gives no finite gradient.
 
-    Plain `np.dot` on a traced array works one scalar at a time, which shows in this count.
+    Plain `np.dot` on a traced array works one scalar at a time, which shows in their number.
     """
+    sizes: list[int] = []
     root = _CountingNode.new_root()
-    root.counter = itertools.count()
+    root.sizes = sizes
     try:
         with ignoring(), np.errstate(all="ignore"):
             result, last_node = _trace(root, function, argument)
@@ -114,7 +115,7 @@ def count_operations(function: UserFunction, argument: Array) -> int | None:
                 return None
     except Exception:  # plain NumPy and SciPy fail on traced arrays in many ways
         return None
-    return next(root.counter)
+    return sizes
 
 
 def _gradient_and_node(root: _Node, function: UserFunction, argument: Traced) -> tuple[Traced, _Node | None]:
@@ -144,13 +145,32 @@ def _trace(root: _Node, function: UserFunction, argument: Traced) -> tuple[Trace
 class _CountingNode(VJPNode):  # type: ignore[misc]
     """A real node, since where building one fails, as in `np.clip`, NumPy goes on with objects."""
 
-    def __init__(self, *arguments: Any) -> None:
-        parents = arguments[-1]
-        self.counter: itertools.count[int] = parents[0].counter
-        if next(self.counter) >= _MOST_OPERATIONS:
+    def __init__(self, value: Any, *others: Any) -> None:
+        parents = others[-1]
+        self.sizes: list[int] = parents[0].sizes
+        if len(self.sizes) >= _MOST_OPERATIONS:
             raise OverflowError
-        super().__init__(*arguments)
+        self.sizes.append(getattr(value, "size", 1))
+        super().__init__(value, *others)
+
+
+class _GatingNode(VJPNode):  # type: ignore[misc]
+    """A maximum or minimum with a constant is pulled back by a mask, which is three times as fast.
+
+    autograd's own rule divides every entry, so that it can halve the ties.
+    """
+
+    def __init__(
+        self, value: Any, primitive: Any, arguments: Any, options: Any, traced: Any, parents: Any
+    ) -> None:
+        super().__init__(value, primitive, arguments, options, traced, parents)
+        if getattr(primitive, "fun", None) not in (np.maximum, np.minimum) or len(traced) > 1:
+            return
+        own, constant = arguments[traced[0]], arguments[1 - traced[0]]
+        if type(own) is type(value) is np.ndarray and own.shape == value.shape and not (own == constant).any():
+            is_open = own == value
+            self.vjp = lambda cotangent: (cotangent * is_open,)
 
 
 # autograd lists, for each type of node, the operations that have no derivative, such as comparisons.
-notrace_primitives[_CountingNode] = notrace_primitives[VJPNode]
+notrace_primitives[_CountingNode] = notrace_primitives[_GatingNode] = notrace_primitives[VJPNode]

@@ -68,6 +68,9 @@ def require_fine_positions(
 class LineTest:
     """A function at a few points, (N, *point_shape), each with a random line and a random sum of outputs."""
 
+    traced_numbers = np.inf
+    """The most that autograd's trace holds for each point, once `reverse_fault` has made one."""
+
     def __init__(
         self, function: UserFunction, points: Array, values: Array, coordinates: Coordinates
     ) -> None:
@@ -84,12 +87,13 @@ class LineTest:
 
     def reverse_fault(self, noise: Callable[[], float], framework: str) -> str | None:
         """Why reverse-mode derivatives cannot be used, or None if they can."""
-        for_few = tracing.count_operations(self._function, self._points[:FEW_POINTS])
-        for_all = None if for_few is None else tracing.count_operations(self._function, self._points)
-        if for_all is None:
+        for_few = tracing.operation_sizes(self._function, self._points[:FEW_POINTS])
+        for_all = None if for_few is None else tracing.operation_sizes(self._function, self._points)
+        if for_few is None or for_all is None:
             return tracing.UNTRACEABLE
-        if for_few != for_all:
+        if len(for_few) != len(for_all):
             return tracing.ENTRY_BY_ENTRY
+        self.traced_numbers = sum(for_all) / len(self._points)
 
         with ignoring(), np.errstate(all="ignore"):
             traced_values, gradients = self._reverse()

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from mfldkit._derivatives.functions import PointFunction
+from mfldkit._derivatives.functions import MOST_KEPT, PointFunction
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
@@ -39,7 +39,6 @@ _MOST_FOR_FINE = 24_000  # a confirming search without a fine covering evaluates
 _MOST_POINTS = 1 << 16
 _MOST_EVALUATED = 1e8  # features at all the points: about a second
 _LEAST_BUDGET = 2048  # points, however many features there are
-_MOST_KEPT = 3e7  # numbers in a table that is kept between searches: 240 MB
 _BLOCK = 1 << 17  # numbers in one call of the features, which then work in the cache
 
 _OVERSAMPLING = 8  # of this many neighbouring draws one is kept, which evens out the gaps
@@ -249,7 +248,7 @@ def _surveyed(features: PointFunction, points: Array, scale: Array, edge_table: 
     gaps = np.linalg.norm(np.diff(points.reshape(count, -1) / scale, axis=0), axis=1)
     follows_neighbour = np.append(False, gaps <= _LONG_GAP * np.median(gaps))
     table = None
-    if (count + len(edge_table)) * size <= _MOST_KEPT:
+    if (count + len(edge_table)) * size <= MOST_KEPT:
         table = np.empty((count + len(edge_table), size))
         table[count:] = edge_table
 

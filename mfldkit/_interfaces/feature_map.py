@@ -96,8 +96,7 @@ class FeatureMap:
         blocks = self.function.blocks(len(points))
         if len(blocks) <= 1:
             table, pullback = self.table_with_pullback(points)
-            # With one channel this is an outer product, for which `@` is several times slower than `dot`.
-            return table @ coefficients, lambda cotangents: pullback(np.dot(cotangents, coefficients.T))
+            return table @ coefficients, functools.partial(pulled_through, pullback, coefficients)
         if coefficients.shape[1] > 1:
             return self.combined(points, coefficients), lambda cotangents: np.concatenate(
                 [
@@ -105,13 +104,13 @@ class FeatureMap:
                     for block in blocks
                 ]
             )
-        # With one channel a cotangent only scales the gradient, so one trace of each block is enough.
+        # With one channel the gradients do not wait for the cotangents, so no block's trace is kept.
         values = np.empty((len(points), 1))
         gradients = np.empty(points.shape)
         for block in blocks:
             table, pullback = self.function.with_pullback(points[block])
             values[block] = table @ coefficients
-            gradients[block] = pullback(np.broadcast_to(coefficients.T, table.shape))
+            gradients[block] = pulled_through(pullback, coefficients, np.ones((len(table), 1)))
         return values, lambda cotangents: row_scale(cotangents[:, 0], gradients)
 
     @functools.cached_property
@@ -133,6 +132,15 @@ class RememberingFeatureMap(FeatureMap):
             points = points.copy()
             trace = self._trace = points, self.function.with_pullback(points)
         return trace[1]
+
+
+def pulled_through(pullback: Pullback, coefficients: Array, cotangents: Array) -> Array:
+    """The gradients of ⟨cotangents[i], features @ coefficients⟩, from the features' own `pullback`."""
+    if coefficients.shape[1] > 1:
+        return pullback(cotangents @ coefficients.T)
+    # With one channel a cotangent only scales the gradient, so no table of them is needed.
+    shared = np.broadcast_to(coefficients.T, (len(cotangents), len(coefficients)))
+    return row_scale(cotangents[:, 0], pullback(shared))
 
 
 def covering_of(features: FeatureMap) -> Covering | None:

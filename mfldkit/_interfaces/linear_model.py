@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from mfldkit._enclosures.arrays import Enclosure
-from mfldkit._interfaces.feature_map import FeatureMap, parabolas_at
+from mfldkit._interfaces.feature_map import FeatureMap, parabolas_at, pulled_through
 from mfldkit._interfaces.restriction import Restriction
 from mfldkit._interfaces.variation import Pullback, Variation
 from mfldkit._support.checks import Array
@@ -86,7 +86,7 @@ class _FeatureRestriction(Restriction):
 
     def value_and_slopes(self, weights: Array, cotangents: Array) -> tuple[float, Array, Array]:
         self._table, pullback = self._model.features.table_with_pullback(self.points)
-        by_position = pullback(np.dot(cotangents, self.variation(weights).slope.T))
+        by_position = pulled_through(pullback, self.variation(weights).slope, cotangents)
         return self.value(weights), self.gradient(weights), by_position
 
     def hessian_product(self, weights: Array) -> Callable[[Array], Array]:

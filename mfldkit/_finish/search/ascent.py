@@ -111,8 +111,13 @@ def polish(score: Score, points: Array, spread: float, *, all_matter: bool = Fal
         return points, scores
     damping = np.full(len(points), _FIRST_DAMPING)
     active = np.arange(len(points))
+    rounding = _ROUNDING * score.objective.precision * spread
     for _ in range(_MOST_NEWTON_STEPS):
         moves, gains = _newton_moves(score, points[active], gradients[active], damping[active], spread)
+        is_rising = gains > rounding
+        active, moves, gains = active[is_rising], moves[is_rising], gains[is_rising]
+        if not len(active):
+            break
         moved = manifold.advance(points[active], moves)
         moved_scores, moved_gradients = score.with_gradients(moved)
 
@@ -128,7 +133,7 @@ def polish(score: Score, points: Array, spread: float, *, all_matter: bool = Fal
         # A peak matters only if it may reach the level, or the highest peak if that is below the level.
         excess = float(scores.max()) - score.level
         may_matter = all_matter | (scores[active] + _HOPE * gains >= score.level + min(excess, 0.0))
-        still_gains = gains > max(_ROUNDING * score.objective.precision * spread, _EXCESS_ACCURACY * excess)
+        still_gains = gains > _EXCESS_ACCURACY * excess
         active = active[may_matter & still_gains & (damping[active] < _MOST_DAMPING)]
         if not len(active) or is_out_of_time():
             break

@@ -123,7 +123,7 @@ def _climbed_on_spline(
     compared = np.concatenate([points, score.manifold.sample(rng, 0 if roughly else _COMPARED_POINTS)])
     scores = score.values(compared)
     spread = score.kind.spread(spline.values(score.kind.guide.finest_coverings[0].points))
-    if not np.abs(spline.values(compared) - scores).max() < _SAME_SCORE * spread:
+    if not np.abs(spline.values(compared) - scores).max() < _CONTENDING * spread:
         return None
     if roughly or is_out_of_time():
         return Peaks.ranked(points, scores[: len(points)])
