@@ -2,7 +2,7 @@
 
 - For an objective: `Restriction`, `Variation`, `Pullback`, `Follower`, `Preconditioner`, `Matrix` and
   `Penalty`. To set hints to the solver from the data, unless a subclass has its own: `suggest`.
-- For a loss of features: `FeatureMap` and `LinearModel`.
+- For a loss of features: `FeatureMap` and `LinearModel`. For a preconditioner: `kronecker_inverse`.
 - For a proof: `Enclosure` and `NotCoveredError`. For one with bounds of your own: `BranchAndBound`,
   `Findings` and `largest_rises`.
 - For a manifold: `Coordinates` and `Atlas`.
@@ -34,6 +34,7 @@ from mfldkit._interfaces.penalty import Penalty
 from mfldkit._interfaces.restriction import Preconditioner, Restriction
 from mfldkit._interfaces.statement import ProblemStatement
 from mfldkit._interfaces.variation import Follower, Pullback, Variation
+from mfldkit._linalg.kronecker import kronecker_inverse
 from mfldkit._linalg.matrices import Matrix
 from mfldkit._support.checks import (
     Array,
@@ -86,6 +87,7 @@ __all__ = [
     "is_dask",
     "is_out_of_time",
     "is_tensor",
+    "kronecker_inverse",
     "largest_rises",
     "on_host",
     "positive_number",

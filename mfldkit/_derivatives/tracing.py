@@ -167,7 +167,8 @@ class _GatingNode(VJPNode):  # type: ignore[misc]
         if getattr(primitive, "fun", None) not in (np.maximum, np.minimum) or len(traced) > 1:
             return
         own, constant = arguments[traced[0]], arguments[1 - traced[0]]
-        if type(own) is type(value) is np.ndarray and own.shape == value.shape and not (own == constant).any():
+        is_plain = type(own) is type(value) is np.ndarray and own.shape == value.shape
+        if is_plain and not (own == constant).any():
             is_open = own == value
             self.vjp = lambda cotangent: (cotangent * is_open,)
 

@@ -88,7 +88,8 @@ def _reasons(
             f"the lower bound {lower_bound:.9g} is above the value {atoms.value:.9g}: the objective's "
             f"dual or lower_bound is wrong, or else {_NOT_CONVEX}"
         )
-    if smooth_kind.guide.misses_features:
+    has_searched = lower_bound > kind.least_value or smooth_kind.guide.evidence.basis is not None
+    if has_searched and smooth_kind.guide.misses_features:
         yield NARROW_FEATURES
 
 

@@ -18,9 +18,9 @@ from mfldkit._finish import rounds
 from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.certificate import Certificate, certificate_for, thorough_certificate
 from mfldkit._finish.constraints.smoothing import UNCONFIRMED, Approximation, Smoothing
+from mfldkit._finish.games import against_terms
 from mfldkit._finish.kinds import Kind
 from mfldkit._finish.loop import Finish, Goal
-from mfldkit._finish.replies import against_terms
 from mfldkit._finish.rounds import RoundState
 from mfldkit._finish.weights import fewest_atoms
 from mfldkit._interfaces.variation import Variation
@@ -88,7 +88,6 @@ class Continuation(Finish[ContinuationState]):
         )
 
     def begin_without_exploring(self, points: Array, rng: np.random.Generator) -> None:
-        """Over probabilities, the largest of some integrals is a game against the choice of a term."""
         objective = self.kind.objective
         if not isinstance(objective, Maximum) or self.kind.penalty or self._smoothing.bounds:
             return

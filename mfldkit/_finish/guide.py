@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from mfldkit._finish.dipoles import principal_axes
 from mfldkit._finish.evidence import SearchRecord
 from mfldkit._interfaces.covering import Covering
 from mfldkit._interfaces.feature_map import (
@@ -63,8 +64,13 @@ class Guide:
 
     @property
     def has_many_data(self) -> bool:
-        """Whether the features are so many that their kinks blur, in a space that has no covering."""
-        return self.n_features >= _MANY_DATA and not self.coverings
+        """Whether the features are so many that kinks blur, and no covering leads to Newton's method."""
+        return self.n_features >= _MANY_DATA and not (self._objective.is_smooth and self.coverings)
+
+    @functools.cached_property
+    def axes(self) -> tuple[Array, Array]:
+        """The objective's `principal_axes`."""
+        return principal_axes(self._objective)
 
     @functools.cached_property
     def has_edges(self) -> bool:

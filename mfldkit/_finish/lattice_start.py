@@ -23,7 +23,7 @@ from mfldkit._support.logs import logger
 
 # In few dimensions, a lattice of this many points is fine enough for a slide to do the rest. In more, it has
 # each axis's ends and middle, as long as they fit in memory.
-_FINE_LATTICE = 130
+FINE_LATTICE = 130
 _COARSE_LEVELS = 3
 _LARGEST_LATTICE = 60_000
 _LARGEST_WORKSPACE = 3e7  # numbers: 240 MB
@@ -46,7 +46,7 @@ def start_on_landmarks(kind: Kind, starts: Array, rng: np.random.Generator) -> A
     if kind.penalty is not None or kind.objective.is_quadratic:
         return None
     coarse = min(_COARSE_LEVELS ** math.prod(kind.manifold.point_shape), _LARGEST_LATTICE)
-    landmarks = kind.manifold.landmarks(max(coarse, _FINE_LATTICE))
+    landmarks = kind.manifold.landmarks(max(coarse, FINE_LATTICE))
     # An objective that states no workspace may couple every pair of landmarks.
     if landmarks is None or not 0 < kind.objective.workspace(len(landmarks)) <= _LARGEST_WORKSPACE:
         return None

@@ -148,7 +148,7 @@ class SlidingFrankWolfe(Finish[RoundState]):
 
     def advance(self, rng: np.random.Generator) -> None:
         kind, goal = self.kind, self.goal
-        if not self.best.gaps and kind.guide.replaces_chance and kind.objective.is_smooth:
+        if not self.best.gaps and kind.objective.is_smooth and kind.guide.replaces_chance:
             self.state = rounds.sharpened(kind, self.best, rng)
         # The descent is kept first, so that it is not lost if the search is interrupted.
         if self.renews and not rounds.is_surveyed(kind, self.best):
@@ -170,7 +170,8 @@ class SlidingFrankWolfe(Finish[RoundState]):
 
     def conclusion(self, rng: np.random.Generator) -> RoundState:
         kind, goal, state = self.kind, self.goal, self.best
-        if self._met_target_on_subsamples(state):
+        if self.renews and state.atoms.value <= goal.target:
+            # The whole run may have cost less than tidying and searching on all the data would.
             return dataclasses.replace(state, lower_bound=max(state.lower_bound, kind.least_value))
         if not (state.gaps or self._has_descended) and state.atoms.value > goal.target:
             state = rounds.descend(kind, state, max(goal.tol, _HURRIED_TOL))
@@ -198,11 +199,6 @@ class SlidingFrankWolfe(Finish[RoundState]):
     def certifying_variation(self) -> Variation:
         atoms = self.best.atoms
         return self.kind.objective.restrict(atoms.points).variation(atoms.weights)
-
-    def _met_target_on_subsamples(self, state: RoundState) -> bool:
-        """If so, the whole run has cost less than tidying and searching on all the data would."""
-        has_subsamples = self.renews and len(self.kind.objective.approximations()) > 1
-        return has_subsamples and state.atoms.value <= self.goal.target
 
     def _met_target_without_newton(self, state: RoundState) -> bool:
         return state.atoms.value <= self.goal.target and not can_slide(self.kind, state.atoms)

@@ -1,16 +1,23 @@
 """Merging atoms that the objective can hardly tell apart.
 
 Two atoms are alike if their correlation in G'' is near 1. Unlike a distance, that needs no length scale,
-and it sees a model's symmetries. There are two rules, for two jobs. `absorbed` leaves the heavier atom
+and it sees a model's symmetries. Two rules use that. `absorbed` leaves the heavier atom
 where it is, so it suits aliases and any manifold, but its result may be worse until it has slid. `fused`
 puts a pair at its centre of mass, and only where that lowers the value at once.
+
+Weights that were fitted on fixed points bracket each true atom by several. `gathered` joins those, by the
+shape of the score alone, so it also serves a linear objective, whose G'' is 0.
 """
+
+import math
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.kinds import Kind
+from mfldkit._finish.score import Score
 from mfldkit._finish.slide import slide
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._interfaces.restriction import Restriction
@@ -99,10 +106,10 @@ def fused(kind: Kind, atoms: Atoms) -> Atoms:
 
     So it does for two atoms on one peak of the score, and not for two with a dip between them.
     """
-    if len(atoms.points) < 2 or not kind.has_uniform_price:
+    if not _can_fuse(kind, atoms):
         return atoms
     for _ in range(_MOST_FUSING_PASSES):
-        fewer = _fused_once(kind, atoms)
+        fewer = _fused_once(kind, atoms, counts_curvature=True)
         if fewer is None or not fewer.value <= atoms.value + _rounding(kind, atoms):
             break
         count = len(atoms.points)
@@ -112,9 +119,37 @@ def fused(kind: Kind, atoms: Atoms) -> Atoms:
     return atoms
 
 
-def centres_of_mass(manifold: Manifold, points: Array, others: Array, shares: Array) -> Array:
+def paired(kind: Kind, atoms: Atoms) -> Atoms:
+    """Fuse the close pairs that share a peak of the score, even where only a slide can make up for it.
+
+    A slide that is left to draw them together crawls.
+    """
+    fewer = _fused_once(kind, atoms, counts_curvature=False) if _can_fuse(kind, atoms) else None
+    return fewer if fewer is not None and math.isfinite(fewer.value) else atoms
+
+
+def gathered(kind: Kind, points: Array, weights: Array) -> tuple[Array, Array]:
+    """Each group of atoms with no valley of the score between them as one atom, at its centre of mass.
+
+    The `weights`, (k, 1), are optimal on these points.
+    """
+    score = Score(kind, kind.linearised(Atoms(points, weights, 0.0)))
+    first, second = _neighbours(kind.manifold.normalized(), points, weights)
+    between = _centres_of_mass(kind.manifold, points[first], points[second], np.full(len(first), 1 / 2))
+    scores = score.values(np.concatenate([points, between]))
+    is_joined = scores[len(points) :] > np.maximum(scores[first], scores[second])
+    joins = _graph(len(points), first[is_joined], second[is_joined], np.ones(is_joined.sum()))
+    n_groups, groups = connected_components(joins, connection="weak")
+    is_member = groups == np.arange(n_groups)[:, None]
+    totals = is_member @ weights
+    leaders = points[is_member.argmax(axis=1)]
+    offsets = _chords(kind.manifold, leaders[groups], points)
+    return kind.manifold.project(leaders + np.tensordot(is_member * weights.T / totals, offsets, 1)), totals
+
+
+def _centres_of_mass(manifold: Manifold, points: Array, others: Array, shares: Array) -> Array:
     """Where each pair of atoms merges, if the other one has that share of their mass."""
-    return manifold.project(points + row_scale(shares, others - points))
+    return manifold.project(points + row_scale(shares, _chords(manifold, points, others)))
 
 
 def similarities(restriction: Restriction, weights: Array, tolerance: float) -> tuple[Sparse, Array]:
@@ -126,15 +161,19 @@ def similarities(restriction: Restriction, weights: Array, tolerance: float) -> 
     return sparse.csr_array(similarity * (similarity > 1 - tolerance)), norms
 
 
-def _fused_once(kind: Kind, atoms: Atoms) -> Atoms | None:
-    """The measure after every fusion that the quadratic model of the value favours; None if none."""
+def _can_fuse(kind: Kind, atoms: Atoms) -> bool:
+    return len(atoms.points) > 1 and kind.has_uniform_price
+
+
+def _fused_once(kind: Kind, atoms: Atoms, *, counts_curvature: bool) -> Atoms | None:
+    """The measure after every fusion that the value's quadratic or linear model favours; None if none."""
     left, right = _closest_pairs(kind.objective.restrict(atoms.points), atoms.weights)
     if not len(left):
         return None
     sizes = row_norms(atoms.weights)
     joint = atoms.weights[left] + atoms.weights[right]
     shares = sizes[right] / (sizes[left] + sizes[right])
-    centres = centres_of_mass(kind.manifold, atoms.points[left], atoms.points[right], shares)
+    centres = _centres_of_mass(kind.manifold, atoms.points[left], atoms.points[right], shares)
 
     # A fusion changes three weights: it empties its pair, and fills their centre.
     points = np.concatenate([atoms.points, centres])
@@ -143,9 +182,10 @@ def _fused_once(kind: Kind, atoms: Atoms) -> Atoms | None:
     triples = np.stack([left, right, len(sizes) + np.arange(len(left))], axis=1)
 
     restriction = kind.objective.restrict(points)
-    gram = restriction.gram(weights, triples.ravel(), change[triples.ravel()])
     rises = row_dot(restriction.gradient(weights), change)[triples].sum(axis=1)
-    rises += diagonal_blocks(gram, 3).sum(axis=(1, 2)) / 2
+    if counts_curvature:
+        gram = restriction.gram(weights, triples.ravel(), change[triples.ravel()])
+        rises += diagonal_blocks(gram, 3).sum(axis=(1, 2)) / 2
     rises += kind.price(atoms).at(centres)[0] * (row_norms(joint) - sizes[left] - sizes[right])
 
     chosen = triples[rises < 0].ravel()
@@ -167,6 +207,28 @@ def _closest_pairs(restriction: Restriction, weights: Array) -> tuple[Array, Arr
             pairs.append((left, right))
     table = np.array(pairs, dtype=np.intp).reshape(-1, 2)
     return table[:, 0], table[:, 1]
+
+
+def _neighbours(manifold: Manifold, points: Array, weights: Array) -> tuple[Array, Array]:
+    """The edges of the shortest tree through atoms of one sign. No third atom lies between their ends."""
+    first, second = np.nonzero(np.triu(weights @ weights.T > 0, 1))
+    # A length of 0 would mean no edge, and adding to them all leaves the tree as it is.
+    lengths = 1 + manifold.distance(points[first], points[second]) / manifold.length_scale
+    tree = minimum_spanning_tree(_graph(len(points), first, second, lengths), overwrite=True)
+    return np.repeat(np.arange(len(points)), np.diff(tree.indptr)), tree.indices
+
+
+def _graph(n_nodes: int, first: Array, second: Array, lengths: Array) -> sparse.csr_array:
+    """The edges from `first`, which is sorted, to `second`. SciPy takes far longer to convert other forms."""
+    starts = np.searchsorted(first, np.arange(n_nodes + 1))
+    return sparse.csr_array((lengths, second.astype(np.int32), starts.astype(np.int32)), (n_nodes, n_nodes))
+
+
+def _chords(manifold: Manifold, points: Array, others: Array) -> Array:
+    """From each point to its partner, the short way round each periodic axis."""
+    periods = manifold.axis_periods()
+    turns = np.round((others - points) / periods)
+    return others - points - turns * np.where(np.isfinite(periods), periods, 0.0)
 
 
 def _rounding(kind: Kind, atoms: Atoms) -> float:

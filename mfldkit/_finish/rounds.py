@@ -21,7 +21,7 @@ from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.certificate import Certificate, certificate_for
 from mfldkit._finish.kinds import Kind
 from mfldkit._finish.local import improved_locally, unsettled
-from mfldkit._finish.merge import FIRST_MERGE_TOLERANCE, absorbed, merge_and_slide
+from mfldkit._finish.merge import FIRST_MERGE_TOLERANCE, absorbed, merge_and_slide, paired
 from mfldkit._finish.multiplicative import UNBALANCED, score_ratios
 from mfldkit._finish.score import Score
 from mfldkit._finish.search import search
@@ -37,7 +37,7 @@ _RESCUE_POINTS = 1000  # added to a start that is outside G's domain, such as a 
 
 _WEIGHTS_SHARE = 1 / 100  # of tol: the weights' error must not be what keeps the gap open
 _ROUGHEST_WEIGHTS = 1e-5  # the gap goes as the root of that error, so even a loose tol needs this
-_SHARPENINGS = 2  # each about halves an atom's distance from its place
+_SHARPENINGS = 3  # each about halves an atom's distance from its place
 _WITHIN_REACH = 10  # times tol: a gap that the rest of a slide may close
 _QUASI_NEWTON_STEPS = 30  # after a search: they cost about as much as it does
 
@@ -98,7 +98,7 @@ def begin(kind: Kind, points: Array, weights: Array | None, rng: np.random.Gener
 
 
 def sharpened(kind: Kind, state: RoundState, rng: np.random.Generator) -> RoundState:
-    """A start with a candidate beside each atom of the optimum, from weights and quick searches alone.
+    """A start with an atom beside each atom of the optimum, from weights and quick searches alone.
 
     On a fine covering these cost less than the steps of Newton's method that they save.
     """
@@ -110,7 +110,8 @@ def sharpened(kind: Kind, state: RoundState, rng: np.random.Generator) -> RoundS
         state = dataclasses.replace(state, atoms=atoms, candidates=candidates)
         if not len(candidates) or is_out_of_time():
             break
-    return state
+    atoms = fit_weights(kind, *with_candidates(state.atoms, state.candidates), _ROUGHEST_WEIGHTS)
+    return dataclasses.replace(state, atoms=paired(kind, atoms), candidates=atoms.points[:0])
 
 
 def descend(kind: Kind, state: RoundState, tol: float, target: float = -math.inf) -> RoundState:

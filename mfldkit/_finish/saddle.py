@@ -9,54 +9,35 @@ Source: Hettich and Kortanek, "Semi-Infinite Programming: Theory, Methods, and A
 """
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from scipy.linalg import lstsq
 
-from mfldkit._derivatives.hessians import from_basis, in_basis
+from mfldkit._derivatives.hessians import absolute, from_basis, in_basis
 from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.kinds import Kind
-from mfldkit._finish.merge import centres_of_mass
-from mfldkit._finish.score import Score
+from mfldkit._finish.lattice_start import FINE_LATTICE
 from mfldkit._finish.slide.freedom import free_basis
-from mfldkit._interfaces.manifold import Manifold
 from mfldkit._support.checks import Array
+from mfldkit._support.deadline import is_out_of_time
 from mfldkit._support.rows import row_scale
 
-MOST_NEWTON_STEPS = 10  # three or four do, if the atoms are the right ones
+State = TypeVar("State")
+
+_MOST_STEPS = 20  # three or four do, if the atoms are the right ones and far apart
 
 
-def gathered(kind: Kind, points: Array, weights: Array) -> tuple[Array, Array]:
-    """Each group of atoms with no valley of the score between them as one atom, at its centre of mass.
-
-    The `weights`, (k, 1), are optimal on these points for the linear objective of `kind`.
-    """
-    score = Score(kind, kind.linearised(Atoms(points, weights, 0.0)))
-    first, second = _neighbours(kind.manifold.normalized(), points, weights)
-    between = centres_of_mass(kind.manifold, points[first], points[second], np.full(len(first), 1 / 2))
-    scores = score.values(np.concatenate([points, between]))
-    is_joined = scores[len(points) :] > np.maximum(scores[first], scores[second])
-    joins = _graph(len(points), first[is_joined], second[is_joined], np.ones(is_joined.sum()))
-    n_groups, groups = connected_components(joins, connection="weak")
-    members = (groups == np.arange(n_groups)[:, None]) * weights[:, 0]
-    totals = members.sum(axis=1, keepdims=True)
-    return kind.manifold.project(np.tensordot(members / totals, points, axes=1)), totals
-
-
-def _neighbours(manifold: Manifold, points: Array, weights: Array) -> tuple[Array, Array]:
-    """The edges of the shortest tree through atoms of one sign. No third atom lies between their ends."""
-    first, second = np.nonzero(np.triu(weights @ weights.T > 0, 1))
-    # A length of 0 would mean no edge, and adding to them all leaves the tree as it is.
-    lengths = 1 + manifold.distance(points[first], points[second]) / manifold.length_scale
-    tree = minimum_spanning_tree(_graph(len(points), first, second, lengths), overwrite=True)
-    return np.repeat(np.arange(len(points)), np.diff(tree.indptr)), tree.indices
-
-
-def _graph(n_nodes: int, first: Array, second: Array, lengths: Array) -> csr_array:
-    """The edges from `first`, which is sorted, to `second`. SciPy takes far longer to convert other forms."""
-    starts = np.searchsorted(first, np.arange(n_nodes + 1))
-    return csr_array((lengths, second.astype(np.int32), starts.astype(np.int32)), (n_nodes, n_nodes))
+def first_pool(kind: Kind, rng: np.random.Generator) -> Array:
+    """About a hundred points, as evenly spread as the space allows."""
+    lattice = kind.manifold.landmarks(FINE_LATTICE)
+    if lattice is not None and 2 * len(lattice) > FINE_LATTICE:
+        return lattice
+    for covering in kind.guide.finest_coverings:
+        inner, boundary = np.split(covering.points, [len(covering.points) - covering.n_boundary])
+        return np.concatenate([inner[:: math.ceil(len(inner) / FINE_LATTICE)], boundary[:FINE_LATTICE]])
+    return np.unique(kind.objective.starts(rng, FINE_LATTICE), axis=0)
 
 
 class SideModel:
@@ -136,12 +117,29 @@ class SideModel:
             tangents = np.repeat(self._basis[:, axis], 1 + dim, axis=0)
             components[:, :, axis] = self._manifold.inner(starts, gradients, tangents).reshape(count, -1)
         hessians = self._differences(components) * self._is_free[:, None]
-        return (hessians + hessians.swapaxes(1, 2)) / 2
+        # The other side's error can bend the score the wrong way, and the atom would then climb out of it.
+        return absolute((hessians + hessians.swapaxes(1, 2)) / 2)
 
 
-def error_after(size: float, last_size: float, precision: float) -> float:
-    """About the error that two steps of these sizes leave. The differenced slopes limit each step's gain."""
-    return size * max((size / last_size) ** 2, math.cbrt(precision))
+def newton_limit(
+    step: Callable[[State], tuple[State, float]], state: State, precision: float, accuracy: float = math.inf
+) -> State | None:
+    """Where Newton's method ends, or None if it does not converge. A `step` also returns its size.
+
+    It ends once the error is within `accuracy`, and below what the objective's `precision` lets it show.
+    """
+    size = 1.0
+    for _ in range(_MOST_STEPS):
+        last_size = size
+        state, size = step(state)
+        if not size < 1 or is_out_of_time():
+            break
+        # The differenced slopes limit each step's gain.
+        error = size * max((size / last_size) ** 2, math.cbrt(precision))
+        is_rounding = last_size <= size < math.sqrt(precision)
+        if is_rounding or error < min(accuracy, precision ** (2 / 3)):
+            return state
+    return None
 
 
 def newton_step(side: SideModel, coupling: Array, hessian: Array, slope: Array) -> tuple[Array, Array]:
@@ -154,5 +152,6 @@ def newton_step(side: SideModel, coupling: Array, hessian: Array, slope: Array) 
     largest = np.abs(matrix).max(axis=1)
     units = np.where(largest > 0, largest, np.inf) ** -0.5
     right = -units * np.append(side.slope, slope)
-    change = units * np.linalg.lstsq(matrix * units * units[:, None], right)[0]
+    scaled = matrix * units * units[:, None]
+    change = units * lstsq(scaled, right, len(right) * np.finfo(float).eps, lapack_driver="gelsy")[0]
     return change[: len(side.slope)], change[len(side.slope) :]

@@ -18,14 +18,14 @@ def start_without_exploring(
 ) -> tuple[Array, Array | None] | None:
     """Positions, perhaps with weights, that replace an exploration from `starts`; None if there are none."""
     guide = kind.guide
+    if guide.has_many_data and renewal.can_renew(kind):
+        logger.debug("no exploration: renewals begin with a few random atoms")
+        return starts[: renewal.FEWEST_NEWCOMERS], None
     if guide.spread_points is not None:
         logger.debug(
             "no exploration: %d points of the covering resolve the features", len(guide.spread_points)
         )
         return guide.spread_points, None
-    if guide.has_many_data and renewal.can_renew(kind):
-        logger.debug("no exploration: renewals begin with a few random atoms")
-        return starts[: renewal.FEWEST_NEWCOMERS], None
     if kind.penalty is None and kind.objective.is_smooth and (guide.is_costly or len(guide.hints)):
         logger.debug("no exploration: the weights are fitted on the objective's starts")
         return starts, None

@@ -8,8 +8,8 @@ from typing import Any, get_args
 
 import numpy as np
 
+from mfldkit._finish.games import DoubleOracle, Payoff, Strategy
 from mfldkit._finish.proof import obstacle, proving
-from mfldkit._finish.replies import DoubleOracle, Payoff, Strategy
 from mfldkit._model import registry
 from mfldkit._result import GapBasis, Part
 from mfldkit._runs.solve import ConvergenceWarning

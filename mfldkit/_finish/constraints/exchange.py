@@ -9,13 +9,13 @@ import numpy as np
 
 from mfldkit._finish.constraints.infeasibility import Demand
 from mfldkit._finish.kinds import Kind
-from mfldkit._finish.saddle import MOST_NEWTON_STEPS, SideModel, error_after, gathered, newton_step
+from mfldkit._finish.merge import gathered
+from mfldkit._finish.saddle import SideModel, newton_limit, newton_step
 from mfldkit._interfaces.sums import Sum
 from mfldkit._interfaces.zero import Zero
 from mfldkit._linalg.linear import linear_minimiser
 from mfldkit._model.constraint_rows import ConstraintRows
 from mfldkit._support.checks import Array
-from mfldkit._support.deadline import is_out_of_time
 
 _MOST_ROWS = 30  # with more, the dense programmes cost more than the augmented Lagrangian's rounds
 
@@ -69,26 +69,26 @@ def off_the_pool(kind: Kind, rows: ConstraintRows, start: Stationary) -> Station
         demand = Demand(kind.objective, rows.features, multipliers[:, 0])
         return kind.with_objective(Sum([(1.0, kind.objective), (1.0, demand)]))
 
-    multipliers = start.multipliers.copy()
-    is_binding = rows.binding(multipliers)[:, 0]
-    points, weights = gathered(lagrangian(multipliers), start.points, start.weights)
+    is_binding = rows.binding(start.multipliers)[:, 0]
     no_curvature = np.zeros((is_binding.sum(), is_binding.sum()))
-    precision = kind.objective.precision
-    size = 1.0
-    for _ in range(MOST_NEWTON_STEPS):
-        side = SideModel(lagrangian(multipliers), points, weights)
+
+    def step(at: Stationary) -> tuple[Stationary, float]:
+        side = SideModel(lagrangian(at.multipliers), at.points, at.weights)
         rates = side.rates(rows.features.function(side.stencil)[:, is_binding])
-        residuals = rows.residuals(points, weights)[is_binding, 0]
+        residuals = rows.residuals(at.points, at.weights)[is_binding, 0]
         change, by_row = newton_step(side, -rates, no_curvature, -residuals)
-        last_size = size
         points, weights, size = side.moved(change)
-        multipliers[is_binding, 0] += by_row
-        if not len(points) or is_out_of_time():
-            break
-        if error_after(size, last_size, precision) < precision ** (2 / 3):
+        if size < precision ** (1 / 3):
             # The same step, corrected for what it has left of the residuals, meets the rows to rounding.
             residuals += rows.residuals(points, weights)[is_binding, 0]
             points, weights, _ = side.moved(newton_step(side, -rates, no_curvature, -residuals)[0])
-            multipliers[rows.signs[:, None] * multipliers < 0] = 0.0
-            return Stationary(points, weights, multipliers)
-    return None
+        multipliers = at.multipliers.copy()
+        multipliers[is_binding, 0] += by_row
+        return Stationary(points, weights, multipliers), size
+
+    precision = kind.objective.precision
+    points, weights = gathered(lagrangian(start.multipliers), start.points, start.weights)
+    found = newton_limit(step, Stationary(points, weights, start.multipliers), precision)
+    if found is not None:
+        found.multipliers[rows.signs[:, None] * found.multipliers < 0] = 0.0
+    return found

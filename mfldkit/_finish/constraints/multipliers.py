@@ -27,6 +27,7 @@ from mfldkit._finish.constraints.steps import MOST_STIFFENINGS, MultiplierStep
 from mfldkit._finish.kinds import Kind
 from mfldkit._finish.loop import Finish, Goal
 from mfldkit._finish.rounds import RoundState
+from mfldkit._finish.saddle import first_pool
 from mfldkit._finish.slide import can_slide
 from mfldkit._finish.weights import fewest_atoms
 from mfldkit._interfaces.variation import Variation
@@ -79,11 +80,13 @@ class MethodOfMultipliers(Finish[ConstrainedState]):
         if not self._may_exchange:
             return
         nothing = Atoms(points[:0], np.zeros((0, 1)), math.inf)
-        state = self._exchanged(self._fresh_state(RoundState(atoms=nothing, candidates=points), nothing))
-        # Newton's method fails until a search has found the edges, and for good if the optimum is degenerate.
-        is_promising = state.smooth.atoms.is_stationary or self.smooth_kind.guide.has_edges
-        if is_promising and math.isfinite(state.original.atoms.value):
-            self.state = state
+        for pool in (first_pool(self.smooth_kind, rng), points):
+            state = self._exchanged(self._fresh_state(RoundState(atoms=nothing, candidates=pool), nothing))
+            # Newton's method fails until a search has found the edges, and for good at a degenerate optimum.
+            is_promising = state.smooth.atoms.is_stationary or self.smooth_kind.guide.has_edges
+            if is_promising and math.isfinite(state.original.atoms.value):
+                self.state = state
+                return
 
     def resume(self, state: ConstrainedState) -> None:
         self.state = state

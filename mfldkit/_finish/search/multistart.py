@@ -13,7 +13,7 @@ from mfldkit._finish.search.ascent import ascend, polish
 from mfldkit._finish.search.edges import climb_to_edges
 from mfldkit._finish.search.kinks import follow_kinks
 from mfldkit._finish.search.peaks import Peaks, distinct
-from mfldkit._finish.search.starts import guided_starts, random_starts
+from mfldkit._finish.search.starts import guided_starts, line_starts, random_starts
 from mfldkit._finish.spline import spline_score
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
@@ -98,7 +98,7 @@ def _climbed(score: Score, rng: np.random.Generator, anchors: Array, effort: int
     points = np.concatenate([ends, points[[scores.argmax()]]])
     scores = np.append(end_scores, scores.max())
     peaks, _ = distinct(score.manifold, points, scores, _SAME_KINKED_PEAK * score.manifold.lengths(points))
-    if score.kind.guide.coverings:
+    if score.kind.guide.coverings and (effort > 1 or not score.kind.guide.is_costly):
         peaks = peaks.joined(_narrow_peaks(score, rng, starts.n_ascents, spread))
     return Peaks(peaks.points, peaks.scores, reached, spread)
 
@@ -134,7 +134,7 @@ def _climbed_on_spline(
 def _spread(score: Score, start_scores: Array, covering_scores: list[Array]) -> float:
     """The height of a typical peak."""
     scores = start_scores
-    if score.kind.guide.replaces_chance:
+    if score.kind.guide.is_complete:
         # Most starts are then on a peak already, so their scores alone would show no height.
         scores = np.concatenate([start_scores, *covering_scores])
     return score.kind.spread(scores) or float(np.abs(scores).max())
@@ -162,8 +162,13 @@ def _starting_points(
         radii = _SAME_ANCHOR * spacing * score.manifold.lengths(anchors)
         anchors = distinct(score.manifold, anchors, np.zeros(len(anchors)), radii)[0].points
     independent = anchors[:0]
+    n_random = _random_count(score, anchors, effort, count)
+    is_smooth_line = score.manifold.point_shape == (1,) and score.objective.is_smooth
+    if starts is None and is_smooth_line and score.kind.guide.is_complete:
+        guided, spacing = line_starts(score, anchors, guided, rng, n_random)
+        starts = anchors[:0]
     if starts is None:
-        starts, independent = random_starts(score, anchors, rng, _random_count(score, anchors, effort, count))
+        starts, independent = random_starts(score, anchors, rng, n_random)
     points = np.concatenate([anchors, guided, starts, independent])
     if not len(points):
         points = score.manifold.probe(rng, _SMOOTH_ASCENTS)

@@ -55,6 +55,23 @@ def random_starts(score: Score, anchors: Array, rng: np.random.Generator, count:
     return _perturbed(score.manifold, anchors, rng, nearby, _KINKED_DEPTH), fresh
 
 
+def line_starts(
+    score: Score, anchors: Array, guided: Array, rng: np.random.Generator, count: int
+) -> tuple[Array, float]:
+    """On a line, up to `count` probes that are higher than both their neighbours. Also their spacing.
+
+    An ascent from any other probe would pass one of these.
+    """
+    manifold = score.manifold
+    probes = manifold.probe(rng, 2 * count // 3 * _PROBES_PER_START)
+    near = _perturbed(manifold, anchors, rng, count // 3, _VERY_NEAR_DEPTH)
+    points = np.unique(np.concatenate([anchors, guided, near, probes]))[:, None]
+    scores = score.values(points)
+    is_rising = np.diff(scores, prepend=-np.inf, append=-np.inf) > 0
+    summits = np.flatnonzero(is_rising[:-1] & ~is_rising[1:])
+    return points[summits[np.argsort(-scores[summits])[:count]]], 1 / len(points)
+
+
 def _smooth_starts(score: Score, anchors: Array, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
     """A third near the anchors, a third the best probes, and a third random probes, for narrow peaks."""
     manifold = score.manifold

@@ -27,7 +27,7 @@ from mfldkit._support.logs import logger
 from mfldkit._support.rows import unit_rows
 
 # A step on m unknowns costs m³ to factor its matrix, and m² for each number that an atom holds to form it.
-_MOST_UNKNOWNS = 2000
+MOST_UNKNOWNS = 2000
 _MOST_OPERATIONS = 6e10
 _MOST_DIFFERENCED = 300  # unknowns, where the objective has no `curvature` of its own
 
@@ -75,7 +75,7 @@ def has_few_unknowns(kind: Kind, atoms: Atoms) -> bool:
     unknowns = atoms.weights.size + len(atoms.points) * kind.manifold.dim
     n_products = 1 if objective.is_quadratic else objective.n_channels  # a loss may couple the channels
     operations = unknowns**2 * n_products * objective.workspace(1)
-    if unknowns > _MOST_UNKNOWNS or operations > _MOST_OPERATIONS:
+    if unknowns > MOST_UNKNOWNS or operations > _MOST_OPERATIONS:
         return False
     if unknowns <= _MOST_DIFFERENCED or not kind.has_uniform_price:  # no other slide follows a price
         return True

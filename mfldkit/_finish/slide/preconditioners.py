@@ -1,80 +1,73 @@
 """A rough inverse of the Hessian for the quasi-Newton slide: the objective's own, or else a measured one.
 
-In few dimensions, with a penalty to damp it, that is the Gauss-Newton matrix. Otherwise it is diagonal: an
-unknown's curvature is a constant for its axis over its atom's size. For a mixture, that is the EM method's.
+With a penalty to damp it and many features, that is a Kronecker product. Its factor between the atoms is G''
+as they all move the same way, and that between the axes is G'' as a few atoms move every way. Otherwise it is
+diagonal: an unknown's curvature is a constant for its axis over its atom's size, as in the EM method.
 
 Source: Chizat, "Sparse Optimization on Measures with Over-parameterized Gradient Descent", arXiv:1907.10300.
 """
 
-import math
 from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
-from scipy.linalg import cho_solve
 
-from mfldkit._derivatives.hessians import from_basis, in_basis
-from mfldkit._finish.kinds import Kind
-from mfldkit._finish.slide.descent import has_few_unknowns
+from mfldkit._finish.atoms import Atoms
+from mfldkit._finish.dipoles import dipole_matrix
+from mfldkit._finish.slide.descent import MOST_UNKNOWNS
 from mfldkit._finish.slide.unknowns import Evaluated, SlideUnknowns, joined, parted
 from mfldkit._interfaces.restriction import Preconditioner
-from mfldkit._linalg.systems import cholesky
+from mfldkit._linalg.kronecker import kronecker_inverse
 from mfldkit._support.checks import Array
 from mfldkit._support.rows import row_norms, row_scale
 
 FlatMap: TypeAlias = Callable[[Array], Array]
 """From a slope to a step, both in the unknowns over their `roots`."""
 
-_DAMPING = 10  # times the cost's own curvature: the residuals and the kinks add some too
-_SHIFT = 1e-3  # of each unknown's own curvature, so that atoms which are alike do not fly apart
 
-
-def own_preconditioner(kind: Kind, at: Evaluated) -> FlatMap | None:
-    """The objective's, if it has one. It needs the curvature of a penalty."""
-    stiffness = _stiffness(kind, at)
-    solve = at.restriction.preconditioner(at.atoms.weights, stiffness) if stiffness.all() else None
+def current_preconditioner(unknowns: SlideUnknowns, at: Evaluated) -> FlatMap | None:
+    """One that suits these atoms alone, if there is the curvature of a penalty to damp it."""
+    stiffness = unknowns.kind.price(at.atoms).at(at.atoms.points)[0] / row_norms(at.atoms.weights)
+    if not stiffness.all():
+        return None
+    solve = at.restriction.preconditioner(at.atoms.weights, stiffness)
+    if solve is None and unknowns.kind.guide.is_costly:
+        solve = _kronecker(unknowns, at.atoms, stiffness)
     return None if solve is None else _flat(solve, at)
 
 
-def measured_preconditioner(unknowns: SlideUnknowns, at: Evaluated, n_steps: int) -> FlatMap:
-    """One that serves any objective, and costs less than the `n_steps` that will use it."""
-    kind = unknowns.kind
-    # The matrix takes about one step's work for each pair of axes.
-    solve = _gauss_newton(kind, at) if math.comb(kind.manifold.dim + 1, 2) < n_steps else None
-    return _flat(solve or _diagonal(unknowns, at), at)
+def lasting_preconditioner(unknowns: SlideUnknowns, at: Evaluated) -> FlatMap:
+    """One that serves any objective, for a whole slide."""
+    return _flat(_diagonal(unknowns, at), at)
 
 
 def _flat(solve: Preconditioner, at: Evaluated) -> FlatMap:
     return lambda slope: joined(*solve(*parted(slope / at.roots, at.atoms))) / at.roots
 
 
-def _stiffness(kind: Kind, at: Evaluated) -> Array:
-    return kind.price(at.atoms).at(at.atoms.points)[0] / row_norms(at.atoms.weights)
-
-
-def _gauss_newton(kind: Kind, at: Evaluated) -> Preconditioner | None:
-    atoms = at.atoms
-    if kind.penalty is None or not has_few_unknowns(kind, atoms):
-        return None
-    basis = kind.manifold.tangent_basis(atoms.points)
-    matrix = at.restriction.curvature(atoms.weights, basis)
-    if not isinstance(matrix, np.ndarray):
-        return None
+def _kronecker(unknowns: SlideUnknowns, atoms: Atoms, stiffness: Array) -> Preconditioner | None:
+    kind, manifold = unknowns.kind, unknowns.kind.manifold
     count, channels = atoms.weights.shape
-    sizes = row_norms(atoms.weights)
-    factors = np.ones((count, channels + basis.shape[1]))
-    factors[:, channels:] = 1 / sizes[:, None]
-    matrix = matrix * factors.ravel() * factors.reshape(-1, 1)
-    damping = np.repeat(_DAMPING * _stiffness(kind, at), factors.shape[1]) + _SHIFT * matrix.diagonal()
-    try:
-        factor = cholesky(matrix, damping)
-    except np.linalg.LinAlgError:
+    if not manifold.dim or max(count * (channels + 1), atoms.points[0].size) > MOST_UNKNOWNS:
         return None
+    units = np.sqrt(unknowns.metric)
+    curvatures, axes = kind.guide.axes
+    way = units * np.random.default_rng(0).standard_normal(units.shape)
+    tangents = manifold.gradient(atoms.points, np.broadcast_to(way, atoms.points.shape))
+    along_way = np.mean(((units * tangents).reshape(count, -1) @ axes) ** 2 @ curvatures)
+    matrix = dipole_matrix(kind.objective, atoms, tangents[:, None])
+    if not (along_way > 0 and np.isfinite(matrix).all()):
+        return None
+
+    sizes = row_norms(atoms.weights)
+    between = matrix.reshape(count, channels + 1, count, channels + 1)
+    between_moves = between[:, -1, :, -1] / np.outer(sizes, sizes)
+    of_weights = kronecker_inverse(between[:, 0, :, 0], np.ones(1), stiffness)
+    of_moves = kronecker_inverse(between_moves, curvatures / along_way, stiffness)
 
     def solve(by_weight: Array, by_move: Array) -> tuple[Array, Array]:
-        slopes = np.hstack([by_weight, in_basis(basis, by_move)])
-        steps = cho_solve((factor, False), slopes.ravel(), check_finite=False).reshape(slopes.shape)
-        return steps[:, :channels], from_basis(basis, steps[:, channels:])
+        moves = of_moves((by_move / units).reshape(count, -1) @ axes) @ axes.T
+        return of_weights(by_weight), manifold.gradient(atoms.points, units * moves.reshape(by_move.shape))
 
     return solve
 

@@ -14,13 +14,13 @@ import numpy as np
 
 from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.kinds import Kind
-from mfldkit._finish.slide.preconditioners import measured_preconditioner, own_preconditioner
+from mfldkit._finish.slide.preconditioners import current_preconditioner, lasting_preconditioner
 from mfldkit._finish.slide.unknowns import Evaluated, SlideUnknowns
 from mfldkit._linalg.secants import Secants
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 
-_STEPS_PER_PRECONDITIONER = 14  # the objective's own costs a few steps, and ages slowly
+_STEPS_PER_PRECONDITIONER = 14  # one costs a few steps, and ages slowly
 _FIRST_LENGTH = 0.1  # of the preconditioned gradient, which knows nothing of the kinks
 
 _SUFFICIENT_FALL = 1e-4  # of the predicted one: Armijo's customary constant
@@ -40,8 +40,8 @@ def quasi_newton_slide(
         if not target < here.atoms.value < math.inf or is_out_of_time():
             break
         if taken % _STEPS_PER_PRECONDITIONER == 0:
-            precondition = own_preconditioner(kind, here) or precondition
-        precondition = precondition or measured_preconditioner(unknowns, here, n_steps)
+            precondition = current_preconditioner(unknowns, here) or precondition
+        precondition = precondition or lasting_preconditioner(unknowns, here)
         roots = here.roots
         slope = roots * here.slope
         found = _line_search(unknowns, here, -roots * secants.solve(slope, precondition)) if secants else None

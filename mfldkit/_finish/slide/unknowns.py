@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mfldkit._finish.atoms import Atoms
+from mfldkit._finish.dipoles import diagonal_metric
 from mfldkit._finish.kinds import Kind
 from mfldkit._interfaces.restriction import Restriction
 from mfldkit._support.checks import Array
@@ -40,9 +41,7 @@ class SlideUnknowns:
 
     def __init__(self, kind: Kind, points: Array) -> None:
         self.kind = kind
-        axes = np.eye(points[0].size).reshape(-1, *points.shape[1:])
-        squares = kind.manifold.inner(np.broadcast_to(points[0], axes.shape), axes, axes)
-        self._metric = squares.reshape(points.shape[1:])
+        self.metric = diagonal_metric(kind.manifold, points[0])
 
     def evaluated(self, points: Array, weights: Array) -> Evaluated:
         """The value and its slopes, from one pass over the data."""
@@ -57,7 +56,7 @@ class SlideUnknowns:
         free = self._unblocked(points, gradients)
         pressures = self._norms(points, free - gradients)
         outward = row_scale(1 / np.where(pressures > 0, pressures, np.inf), free - gradients)
-        return Evaluated(restriction, atoms, joined(by_weight, self._metric * free), outward)
+        return Evaluated(restriction, atoms, joined(by_weight, self.metric * free), outward)
 
     def moved(self, at: Evaluated, step: Array) -> tuple[Array, Array, Array]:
         """The points and weights after `step`, and the step as it was taken."""
@@ -69,7 +68,7 @@ class SlideUnknowns:
         growth = np.maximum(growth, -_MOST_SHRINKAGE * row_norms(atoms.weights))
         weights = self.kind.feasible(atoms.weights + row_scale(growth, directions) + turns)
 
-        moves = manifold.gradient(atoms.points, self._metric * moves)
+        moves = manifold.gradient(atoms.points, self.metric * moves)
         distances = self._norms(atoms.points, moves)
         # An atom that is too light for its move makes one long move.
         divisors = np.maximum(row_norms(weights), distances / manifold.lengths(atoms.points))

@@ -3,20 +3,15 @@
 Neuron i, whose weight has the direction c_i, changes sample s's prediction by c_i g_si ⟨x_s, u_i⟩ when it
 moves by u_i / |a_i|. The g_si are the activation's slopes. If they were independent of the inputs, the matrix
 for the moves would be S ⊗ C, for S_ij = ⟨c_i, c_j⟩ mean_s h_s g_si g_sj and C = XᵀX / n, where h_s is the
-loss's curvature. Two small eigendecompositions invert that, with a damping for each neuron.
+loss's curvature. A sample of the rows gives both, for far less than the solver would spend on measuring them.
 
 An activation with two slopes is homogeneous, so a change of a neuron's size is one more move: along the
 neuron itself. Any other change of the weights has the matrix mean_s h_s A_si A_sj of its own.
-
-Source: Martens and Grosse, "Optimizing Neural Networks with Kronecker-factored Approximate Curvature", 2015,
-arXiv:1503.05671.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 
-from mfldkit.interfaces import Array, row_dot, row_scale, unit_rows
+from mfldkit.interfaces import Array, kronecker_inverse, row_dot, row_scale, unit_rows
 from mfldkit_plugins.objectives.networks.activations import Activation, TwoSlopes
 from mfldkit_plugins.objectives.networks.anisotropy import PrincipalAxes
 from mfldkit_plugins.objectives.networks.arrays import DeviceArray, Namespace
@@ -24,10 +19,6 @@ from mfldkit_plugins.objectives.networks.losses import Loss
 from mfldkit_plugins.objectives.networks.rows import Block, Rows
 
 _SAMPLES = 2048  # the model is too rough to gain from more
-# Slopes do depend on the inputs, so neurons are less alike than S says. This share of its diagonal is added.
-_INDEPENDENCE = 0.1
-# Times the cost's own curvature. The residuals and the kinks add curvature that Gauss-Newton leaves out.
-_DAMPING = 20.0
 
 
 class KroneckerSolver:
@@ -51,12 +42,11 @@ class KroneckerSolver:
 
         sample = rows.every(max(rows.count // _SAMPLES, 1), 0)
         sums = sample.sum(_moments, activation, loss, points, weights, has_other_changes)
-        damping = _DAMPING * stiffness
         slope_moment = sums[0] / sample.count * (self._directions @ self._directions.T)
-        self._by_move = _damped_inverse(slope_moment, axes.variances, damping)
+        self._by_move = kronecker_inverse(slope_moment, axes.variances, stiffness)
         self._by_weight = None
         if has_other_changes:
-            self._by_weight = _damped_inverse(sums[1] / sample.count, np.ones(1), damping)
+            self._by_weight = kronecker_inverse(sums[1] / sample.count, np.ones(1), stiffness)
 
     def __call__(self, by_weight: Array, by_move: Array) -> tuple[Array, Array]:
         if not self._is_homogeneous:
@@ -77,16 +67,6 @@ class KroneckerSolver:
     def _across(self, changes: Array) -> Array:
         """The part of each weight's change that turns it."""
         return changes - row_scale(row_dot(changes, self._directions), self._directions)
-
-
-def _damped_inverse(moment: Array, variances: Array, damping: Array) -> Callable[[Array], Array]:
-    """A map that solves (variances[j] · moment + diag(damping)) x_j = b_j for each column j of b, (k, m)."""
-    units = damping[:, None] ** -0.5
-    scaled = (moment + _INDEPENDENCE * np.diag(moment.diagonal())) * units * units.T
-    eigenvalues, vectors = np.linalg.eigh(scaled)
-    basis = units * vectors
-    divisors = np.outer(np.maximum(eigenvalues, 0), variances) + 1
-    return lambda right: basis @ (basis.T @ right / divisors)
 
 
 def _moments(

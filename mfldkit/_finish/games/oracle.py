@@ -12,98 +12,32 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
-from autograd.tracer import getval
 
-from mfldkit._derivatives.columns import side_by_side
 from mfldkit._derivatives.tracing import Traced
 from mfldkit._finish.audit import failed_checks
 from mfldkit._finish.certificate import Certificate, certificate_for, thorough_certificate
 from mfldkit._finish.constraints.smoothing import UNCONFIRMED
-from mfldkit._finish.kinds import Kind, kind_of
+from mfldkit._finish.games.players import Pair, Player, Strategy
+from mfldkit._finish.kinds import Kind
+from mfldkit._finish.merge import gathered
 from mfldkit._finish.rounds import MOST_CANDIDATES
-from mfldkit._finish.saddle import MOST_NEWTON_STEPS, SideModel, error_after, gathered, newton_step
+from mfldkit._finish.saddle import SideModel, first_pool, newton_limit, newton_step
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._linalg.linear import LINEAR_NOISE, linear_minimiser
-from mfldkit._model import registry
-from mfldkit._model.integral import Integral
-from mfldkit._model.maximum import Maximum
-from mfldkit._model.problem import Problem
 from mfldkit._support.checks import Array
-from mfldkit._support.deadline import is_out_of_time
 from mfldkit._support.rows import row_scale
 
 Payoff: TypeAlias = Callable[[Traced, Traced], Traced]
 
 _TRIAL_ATOMS = 3  # of the strategy against which a payoff is tried: the jumps of many would pass for noise
-_SAMPLINGS = 4  # in a round
+SAMPLINGS = 4  # in a round
 _RADII = np.geomspace(1e-4, 0.2, 32)  # of a long move: how far from each atom the sampled replies lie
 _POOL = 80  # points beside the atoms and the latest replies: the programme's cost grows as the cube
 _LARGEST_POOL = 400  # two pools of this size lose their worst points in any case
-
-
-@dataclass(frozen=True)
-class Strategy:
-    """A probability, with what is known of the replies to it."""
-
-    points: Array
-    weights: Array
-    """(k, 1)."""
-    guarantee: float = -math.inf
-    """The least that the other player pays, whatever the reply. The gap is minus the sum of both players'."""
-    reply: Kind | None = None
-    """The other player's problem, whose search gave that."""
-    is_confirmed: bool = False
-    is_proven: bool = False
-
-
-Pair: TypeAlias = tuple[Strategy, Strategy]
-Cost: TypeAlias = Callable[[Traced, Strategy], Traced]
-
-
-class Player:
-    """One who pays `cost(own points, the other's strategy)`, (N,), and any confinement of `space`.
-
-    At an equilibrium the expected cost may vanish everywhere. With an `offset` of the cost's own size, what
-    is left of it is seen to be rounding.
-    """
-
-    def __init__(self, cost: Cost, space: Manifold, other: Strategy, offset: float) -> None:
-        self._cost = cost
-        self._offset = offset
-        objective = Problem(Integral(self._expected(other), name="payoff"), space).objective
-        assert isinstance(objective, Integral)
-        self.objective = objective
-        self._kind = kind_of(objective, None)
-
-    def facing(self, other: Strategy) -> Kind:
-        """The problem of the best reply."""
-        return kind_of(self.objective._like(self._expected(other)), None)
-
-    def locally_facing(self, other: Strategy) -> Kind:
-        """The same for work near given points, which needs no guide of its own."""
-        return self._kind.with_objective(self.objective._like(self._expected(other)))
-
-    def costs(self, points: Array, other: Strategy) -> Array:
-        """Those of replying with each of the points, (N,)."""
-        return np.asarray(self._expected(other)(points.copy())) + self.confinement(points)
-
-    def first_pool(self, rng: np.random.Generator) -> Array:
-        """Evenly spread points if the space has a covering, and otherwise random ones."""
-        for covering in self._kind.guide.coverings:
-            inner, boundary = np.split(covering.points, [len(covering.points) - covering.n_boundary])
-            return np.concatenate([inner[:: len(inner) // _POOL], boundary[:_POOL]])
-        return np.unique(self.objective.starts(rng, _POOL), axis=0)
-
-    def confinement(self, points: Array) -> Array:
-        """(N,)."""
-        return self.objective.manifold.confinement(points)[0]
-
-    def _expected(self, other: Strategy) -> Callable[[Traced], Traced]:
-        return lambda points: self._cost(points, other) + self._offset
 
 
 class DoubleOracle:
@@ -121,7 +55,7 @@ class DoubleOracle:
             Player(self._forgone, spaces[1], first, self._offset),
         )
         objectives = [player.objective for player in self._players]
-        self._pools = [player.first_pool(rng) for player in self._players]
+        self._pools = [first_pool(player.kind, rng) for player in self._players]
         self.best = [first, second]
         self._least_sampled_gap = math.inf
         self._is_gaining = True
@@ -158,20 +92,20 @@ class DoubleOracle:
         A sample of replies costs a tenth of a search, and often brings Newton's method within reach.
         """
         pairs: list[Pair] = []
-        for sampling in range(_SAMPLINGS):
+        for _ in range(SAMPLINGS):
             on_pools = self._on_the_pools()
             if on_pools is None:  # the same programme would fail again, so the pools must change
                 self._sampled_gap((self.best[0], self.best[1]))
                 break
-            off_pools = self._off_the_pools(on_pools, tol) if sampling else None
+            off_pools = self._off_the_pools(on_pools, tol)
             pairs = [on_pools] if off_pools is None else [off_pools, on_pools]
             if off_pools is not None and self._sampled_gap(off_pools) <= tol:
                 return pairs, True
             gap = self._sampled_gap(on_pools)
             self._is_gaining = gap < self._least_sampled_gap
             self._least_sampled_gap = min(gap, self._least_sampled_gap)
-            if gap <= tol and sampling:
-                break
+            if gap <= tol:
+                return [on_pools], True
         return pairs, False
 
     def confirm(self, tol: float) -> None:
@@ -272,33 +206,23 @@ class DoubleOracle:
 
     def _off_the_pools(self, start: Pair, tol: float) -> Pair | None:
         """Where Newton's method ends, or None if it does not converge."""
-        kinds = [self._players[side].locally_facing(start[1 - side]) for side in (0, 1)]
-        pair = [
-            Strategy(*gathered(kind, own.points, own.weights)) for kind, own in zip(kinds, start, strict=True)
-        ]
+        first, second = (
+            Strategy(*gathered(player.locally_facing(other), own.points, own.weights))
+            for player, own, other in zip(self._players, start, reversed(start), strict=True)
+        )
         precision = self._players[0].objective.precision
-        size = 1.0
-        for _ in range(MOST_NEWTON_STEPS):
-            first, second = (
-                SideModel(
-                    self._players[side].locally_facing(pair[1 - side]),
-                    pair[side].points,
-                    pair[side].weights,
-                )
-                for side in (0, 1)
-            )
-            coupling = first.rates(second.rates(self._table(first.stencil, second.stencil).T).T)
-            changes = newton_step(first, coupling, -second.hessian, -second.slope)
-            moves = [model.moved(change) for model, change in zip((first, second), changes, strict=True)]
-            last_size, size = size, max(own for _, _, own in moves)
-            if not size < last_size or is_out_of_time():
-                break
-            pair = [Strategy(points, weights / weights.sum()) for points, weights, _ in moves]
-            if error_after(size, last_size, precision) < min(
-                precision ** (2 / 3), tol / (self._offset or 1.0)
-            ):
-                return pair[0], pair[1]
-        return (pair[0], pair[1]) if last_size**2 < precision else None  # rounding may have ended it
+        return newton_limit(self._newton_step, (first, second), precision, tol / (self._offset or 1.0))
+
+    def _newton_step(self, pair: Pair) -> tuple[Pair, float]:
+        first, second = (
+            SideModel(player.locally_facing(other), own.points, own.weights)
+            for player, own, other in zip(self._players, pair, reversed(pair), strict=True)
+        )
+        coupling = first.rates(second.rates(self._table(first.stencil, second.stencil).T).T)
+        changes = newton_step(first, coupling, -second.hessian, -second.slope)
+        moves = [model.moved(change) for model, change in zip((first, second), changes, strict=True)]
+        low, high = (Strategy(points, weights / weights.sum()) for points, weights, _ in moves)
+        return (low, high), max(size for _, _, size in moves)
 
     def _surcharge(self, side: int, strategy: Strategy) -> float:
         """By how much the cost of a reply to that player's `strategy` exceeds its guarantee."""
@@ -325,28 +249,6 @@ class DoubleOracle:
                 f"payoff returned {table[row, column]} at {rows[row].tolist()} and {columns[column].tolist()}"
             )
         return np.array(table, float)
-
-
-def against_terms(objective: Maximum, rng: np.random.Generator) -> tuple[Array, Array, Array] | None:
-    """Points, weights and the terms' weights, (m,), near the optimum, if every term is an integral."""
-    functions = [part.function for part in objective.parts if isinstance(part, Integral)]
-    if len(functions) < len(objective.parts):
-        return None
-
-    def payoff(points: Traced, terms: Array) -> Traced:
-        return (side_by_side(functions, points) + objective.offsets)[:, getval(terms)[:, 0].astype(int)]
-
-    terms = registry.manifold("candidates", np.arange(len(objective.offsets))[:, None])
-    game = DoubleOracle(payoff, (objective.manifold, terms), rng)
-    for _ in range(_SAMPLINGS):
-        pairs, is_solved = game.refined(game.default_tol)
-        if is_solved:
-            break
-    if not pairs:
-        return None
-    first, second = pairs[0]
-    worst = np.bincount(second.points[:, 0].astype(int), second.weights[:, 0], len(objective.offsets))
-    return first.points, first.weights, worst
 
 
 def _uniform(points: Array) -> Strategy:
