@@ -233,13 +233,18 @@ class _SumVariation(Variation):
                 return starts
         return None
 
+    def step_shape(self, points: Array) -> Array | None:
+        offered = [part.step_shape(points) for _, part in self._parts]
+        shapes = [shape for shape in offered if shape is not None]
+        return _total(shapes) / len(shapes) if shapes else None
+
     def follower(self, points: Array, cotangents: Array) -> Follower:
         if cotangents.shape[1] > 1:  # each term would turn the cotangents towards itself
             return super().follower(points, cotangents)
         followers = [(factor, part.follower(points, cotangents)) for factor, part in self._parts]
 
         def follow(moved: Array, steps: Array, fraction: float) -> tuple[Array, Array]:
-            answers = [(factor, *own(moved, steps, fraction)) for factor, own in followers]
+            answers = [(factor, *own(moved, factor * steps, fraction)) for factor, own in followers]
             heights = _total([factor * height for factor, height, _ in answers])
             return heights, _total([factor * gradient for factor, _, gradient in answers])
 

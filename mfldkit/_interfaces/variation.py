@@ -35,7 +35,8 @@ class Variation(ABC):
     `enclose` makes the gap proven.
 
     For experts: `supremum` proves it in a way of its own, and `lower_bound` tightens it over probabilities.
-    `starts`, `scatter` and `peaks` guide or replace the search. `follower` serves a G' that has kinks.
+    `starts`, `scatter` and `peaks` guide or replace the search. `follower` and `step_shape` serve a G' that
+    has kinks.
     """
 
     @abstractmethod
@@ -106,12 +107,20 @@ class Variation(ABC):
         """
         return None
 
+    def step_shape(self, points: Array) -> Array | None:
+        """Return a positive definite matrix by which ascents from `points` multiply their gradients, or None.
+
+        It is (D, D) for points of D coordinates, and roughly inverts the curvature that a `follower` meets.
+        """
+        return None
+
     def follower(self, points: Array, cotangents: Array) -> Follower:
         """Return a gradient oracle for M ascents of ⟨c_i, G'⟩ from `points`, for a G' that has kinks.
 
         The c_i are the rows of `cotangents`, (M, q). They are unit vectors, which may turn towards G' on
         the way. The oracle is called once a step, so it may keep state that lets an ascent settle on a
-        kink. It may also be approximate, because the ends of the ascents are scored by `values`.
+        kink. It may also be approximate, because the ends of the ascents are scored by `values`. It must not
+        rescale the gradients, since a sum adds them to those of its other terms.
         """
 
         def follow(moved: Array, steps: Array, fraction: float) -> tuple[Array, Array]:

@@ -40,6 +40,7 @@ def follow_kinks(
     price = score.linear.price
     points = np.asfortranarray(points)  # arithmetic along short rows is several times slower
     follow = score.variation.follower(points, cotangents)
+    step_shape = score.variation.step_shape(points)
     rates = _RATE * np.exp(rng.uniform(*_LOG_RATE_RANGE, len(points))) / spread
     planned = float(_MOST_STEPS)
     taken = 0
@@ -50,6 +51,9 @@ def follow_kinks(
         gains, gain_gradients = follow(points, step_sizes / price.gain_per_score(points), done)
         scores, euclidean = price.scores(points, gains, gain_gradients)
         gradients = manifold.gradient(points, euclidean)
+        if step_shape is not None:
+            shaped = (step_shape @ gradients.reshape(len(points), -1).T).T  # column-major, like the points
+            gradients = manifold.gradient(points, shaped.reshape(points.shape))
         if not manifold.is_compact:  # far out the confinement is steep, and overshoots would grow for ever
             steepness = np.sqrt(manifold.inner(points, gradients, gradients))
             step_sizes = np.fmin(step_sizes, manifold.lengths(points) / steepness)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mfldkit.interfaces import Array, Follower, row_dot, unit_rows
+from mfldkit.interfaces import Array, unit_rows
 from mfldkit_plugins.objectives.networks.arrays import Namespace
 from mfldkit_plugins.objectives.networks.rows import Block, Rows
 
@@ -108,17 +108,6 @@ class Anisotropy:
             whitened[:n_nearby] *= np.exp(rng.uniform(*_LOG_DISTANCES, (n_nearby, 1)))
             whitened[:n_nearby] += unit_rows(parents * scales[:n_nearby])
         return unit_rows((whitened / scales) @ self._axes.T)
-
-
-def preconditioned(follow: Follower, preconditioner: Array) -> Follower:
-    """`follow`, with its gradients projected on the sphere's tangent spaces and then preconditioned."""
-
-    def followed(points: Array, steps: Array, fraction: float) -> tuple[Array, Array]:
-        values, gradients = follow(points, steps, fraction)
-        tangents = gradients - row_dot(gradients, points)[:, None] * points
-        return values, (preconditioner @ tangents.T).T  # column-major, like the points
-
-    return followed
 
 
 def _second_moment(xp: Namespace, block: Block) -> Block:

@@ -15,7 +15,7 @@ import numpy as np
 from mfldkit.interfaces import Array, Enclosure, Follower, NotCoveredError, Pullback, Variation, row_norms
 from mfldkit_plugins.objectives.networks import kernels
 from mfldkit_plugins.objectives.networks.activations import Activation, TwoSlopes
-from mfldkit_plugins.objectives.networks.anisotropy import Anisotropy, preconditioned
+from mfldkit_plugins.objectives.networks.anisotropy import Anisotropy
 from mfldkit_plugins.objectives.networks.arrays import Namespace
 from mfldkit_plugins.objectives.networks.followers import BatchFollower, GateFollower
 from mfldkit_plugins.objectives.networks.losses import Loss
@@ -74,23 +74,18 @@ class NetworkVariation(Variation):
             return None
         return self._anisotropy.scatter(rng, anchors, count, self._height(anchors))
 
+    def step_shape(self, points: Array) -> Array | None:
+        if self._anisotropy is None:
+            return None
+        return self._anisotropy.preconditioner(points, self._height(points) / self._activation.slope_change)
+
     def follower(self, points: Array, cotangents: Array) -> Follower:
         rows = self._in_single(self._rows)
         activation = self._activation
-        preconditioner = None
-        if self._anisotropy is not None:
-            height = self._height(points) / activation.slope_change
-            preconditioner = self._anisotropy.preconditioner(points, height)
-
-        follow: Follower
         has_few_samples = rows.count <= min(_MOST_GATED_SAMPLES, _MOST_GATES / len(points))
         if has_few_samples and isinstance(activation, TwoSlopes):
-            follow = GateFollower(rows, activation, self._unit, points, cotangents, preconditioner)
-        else:
-            follow = BatchFollower(rows, activation, self._unit, cotangents)
-        if preconditioner is None:
-            return follow
-        return preconditioned(follow, preconditioner)
+            return GateFollower(rows, activation, self._unit, points, cotangents, self.step_shape(points))
+        return BatchFollower(rows, activation, self._unit, cotangents)
 
     def _height(self, points: Array) -> float:
         """The peak of |G'| over the slope's root mean square, from a search's first points: the atoms."""
