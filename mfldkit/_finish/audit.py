@@ -133,7 +133,7 @@ def _below_tangent(kind: Kind, linear: Linearisation, others: Array, slack: floa
     restriction = kind.objective.restrict(np.concatenate([atoms.points, others]))
     here = np.pad(atoms.weights, ((0, len(others)), (0, 0)))
     gradient = restriction.gradient(here)
-    for goal in _trial_measures(kind, here, len(others)):
+    for goal in _trial_measures(kind, here, len(others), atoms.value):
         slope = float(np.vdot(gradient, goal - here))
         terms = float(np.abs(gradient * (goal - here)).sum())
         last_share, last_value = 0.0, linear.loss
@@ -152,15 +152,16 @@ def _below_tangent(kind: Kind, linear: Linearisation, others: Array, slack: floa
             last_share, last_value = share, value
 
 
-def _trial_measures(kind: Kind, here: Array, n_others: int) -> Iterator[Array]:
-    """Feasible weights: none, or the same total size on the other points, on one of them, or on one atom."""
-    total = row_norms(here).sum()
-    if not total > 0:
-        return
-    if kind.penalty is not None:
-        yield np.zeros_like(here)
+def _trial_measures(kind: Kind, here: Array, n_others: int, value: float) -> Iterator[Array]:
+    """Feasible weights: none, double, or as much on the other points, on one of them, or on one atom."""
+    totals = [row_norms(here).sum()]
+    if kind.penalty is not None and here.any():
+        yield from (0 * here, 2 * here)
+    elif kind.penalty is not None:  # no atoms give a size, so it is about that which costs the whole value
+        most = (kind.objective.magnitude(value) / kind.penalty.strength) ** (1 / kind.penalty.power)
+        totals = [most] if kind.nonnegative else [most, -most]
     directions = unit_rows(here)
-    for chosen in (slice(-n_others, None), slice(-1, None), slice(0, 1)):
+    for total, chosen in itertools.product(totals, (slice(-n_others, None), slice(-1, None), slice(0, 1))):
         goal = np.zeros_like(here)
         goal[chosen] = directions[chosen] * total / len(goal[chosen])
         yield goal
