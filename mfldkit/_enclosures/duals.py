@@ -68,7 +68,8 @@ class Dual(ArrayProxy):
 
     def __init__(self, value: Any, slopes: dict[int, Any]) -> None:
         self.value = value
-        self.slopes = {index: _broadcast(slope, np.shape(value)) for index, slope in slopes.items()}
+        self._shape = tuple(np.shape(value))
+        self.slopes = {index: _broadcast(slope, self._shape) for index, slope in slopes.items()}
 
     @classmethod
     def of_parameters(cls, theta: Array) -> "Dual":
@@ -77,7 +78,7 @@ class Dual(ArrayProxy):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(np.shape(self.value))
+        return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -85,7 +86,7 @@ class Dual(ArrayProxy):
 
     def slope(self, index: int) -> Any:
         """That in one parameter."""
-        return self.slopes.get(index, np.zeros(self.shape))
+        return self.slopes[index] if index in self.slopes else np.zeros(self._shape)
 
     def _moved(self, function: Callable[[Any], Any]) -> "Dual":
         slopes = {index: function(slope) for index, slope in self.slopes.items()}
@@ -146,7 +147,7 @@ def _value(operand: Any) -> Any:
 
 
 def _broadcast(array: Any, shape: tuple[int, ...]) -> Any:
-    return array if np.shape(array) == shape and hasattr(array, "shape") else np.broadcast_to(array, shape)
+    return array if getattr(array, "shape", None) == shape else np.broadcast_to(array, shape)
 
 
 def _scaled(slope: Any, factor: Any) -> Any:

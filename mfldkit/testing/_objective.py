@@ -19,7 +19,6 @@ from mfldkit.testing._approximations import check_approximations
 from mfldkit.testing._asserts import frozen, largest, require, require_close, require_gradient, require_shape
 from mfldkit.testing._optima import check_optima, check_original_bounds
 from mfldkit.testing._peaks import check_search
-from mfldkit.testing._suitability import seam_fault
 
 # Random weights are unequal but not near zero, where a logarithmic loss would be too steep to difference.
 _WEIGHT_CONCENTRATION = 3.0
@@ -97,8 +96,6 @@ def check_objective(
         f"{_Members.of(bound).value} is not finite at {n_atoms} random atoms; wider features or more atoms "
         "would keep a logarithm away from zero",
     )
-    seam = seam_fault(restriction.variation(weights), bound.manifold, points, np.random.default_rng(seed))
-    require(seam is None, f"{type(unbound).__name__} {seam}")
     stand_ins = _stand_ins(bound)
     if stand_ins:  # G has kinks, so the solver takes second derivatives only of these
         _check_first_order(bound, restriction, weights, others - weights, rng)

@@ -25,22 +25,11 @@ def unsuitability(objective: Objective, space: Manifold) -> str | None:
     bound = objective.bind(space)
     variation = bound.restrict(atoms).variation(np.full((_ATOMS, bound.n_channels), 1 / _ATOMS))
     size = largest(variation.values(atoms))
-    if fault := seam_fault(variation, space, atoms, rng):
-        return fault
-    if _largest_value(variation, space.focused(_FAR).probe(rng, _PROBES)) <= _MOST_GROWTH * size:
-        return None
-    if space.is_compact:
-        return "is not bounded near the boundary. It can read the limits from manifold.coordinates()"
-    return "is not bounded far from the centre. It can ask manifold.is_compact"
 
-
-def seam_fault(variation: Variation, space: Manifold, atoms: Array, rng: np.random.Generator) -> str | None:
-    """How G' fails to repeat with a period of `space`, or None if it does not."""
-    size = largest(variation.values(atoms))
     for axis, period in np.ndenumerate(space.axis_periods()):
         if np.isfinite(period):
             before = atoms.copy()
-            before[:, *axis] = _SEAM_WIDTH * period * rng.random(len(atoms))
+            before[:, *axis] = _SEAM_WIDTH * period * rng.random(_ATOMS)
             after = before.copy()
             after[:, *axis] += period
             if largest(variation.values(after) - variation.values(before)) > _SEAM_TOLERANCE * size:
@@ -48,7 +37,12 @@ def seam_fault(variation: Variation, space: Manifold, atoms: Array, rng: np.rand
                     f"is not periodic: coordinate {', '.join(map(str, axis))} has the period {period:g}. "
                     "It can read the periods from manifold.axis_periods()"
                 )
-    return None
+
+    if _largest_value(variation, space.focused(_FAR).probe(rng, _PROBES)) <= _MOST_GROWTH * size:
+        return None
+    if space.is_compact:
+        return "is not bounded near the boundary. It can read the limits from manifold.coordinates()"
+    return "is not bounded far from the centre. It can ask manifold.is_compact"
 
 
 def _largest_value(variation: Variation, points: Array) -> float:

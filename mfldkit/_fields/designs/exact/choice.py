@@ -29,15 +29,19 @@ def fewest_runs(criterion: SheetCriterion) -> tuple[int, int]:
 
 def chosen_sheet(criterion: SheetCriterion, finalists: Array, round_points: Array) -> Array:
     """The best of the finalists, with its runs moved to any of the `round_points` that are as good."""
-    merits = [_strict_merit(criterion, sheet) for sheet in finalists]
-    best = finalists[np.argmin(merits)]
+    # The ridge only flatters a sheet, so most need no strict merit to be ruled out.
+    flattered = criterion.merits(finalists)
+    best, least = finalists[0], math.inf
+    for index in np.argsort(flattered, kind="stable"):
+        if flattered[index] < least and (merit := _strict_merit(criterion, finalists[index])) < least:
+            best, least = finalists[index], merit
     space = criterion.problem.manifold
     for reach in _REACHES if space.dim else ():
         reaches = reach * space.coordinates().scale.ravel()
         # A worst case loses to first order by any move but one that keeps the runs' mean.
         anchors = space.project(_local_means(best, reaches)) if criterion.is_maximin else round_points
         tidy = _joined(best, anchors, reaches)
-        if _strict_merit(criterion, tidy) <= min(merits) + _TIDYING_LOSS:
+        if _strict_merit(criterion, tidy) <= least + _TIDYING_LOSS:
             return tidy
     return np.asarray(best)
 

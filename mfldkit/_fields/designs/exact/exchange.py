@@ -107,7 +107,7 @@ class Exchange:
         """Each sheet's penalty, (B, P), with each candidate in the place of that run."""
         table = self._limits.table
         if not len(self._limits.signs):
-            return np.zeros((len(runs), len(table)))
+            return np.broadcast_to(0.0, (len(runs), len(table)))
         others = table[runs].sum(axis=1) - table[runs[:, run]]
         return self._criterion.penalties((others[:, None] + table) / runs.shape[1], self._limits)
 
