@@ -111,7 +111,11 @@ class Envelope(Objective):
         """How much each term's first variation varies over the space, at a measure of that mass, (m,)."""
         points = self.trial_points()
         weights = np.full((len(points), self.n_channels), mass / len(points))
-        spreads = self.restrict(points).gradients(weights).std(axis=0).max(axis=0)
+        # A term's own starts may lie about its minimum, where its first variation is level.
+        everywhere = self.manifold.sample(np.random.default_rng(0), len(points))
+        restriction = self.restrict(np.concatenate([points, everywhere]))
+        gradients = restriction.gradients(np.concatenate([weights, 0 * weights]))[len(points) :]
+        spreads = gradients.std(axis=0).max(axis=0)
         is_known = (spreads > 0) & (spreads < math.inf)
         return np.where(is_known, spreads, spreads.max(where=is_known, initial=0.0) or 1.0)
 
