@@ -3,6 +3,7 @@
 - For an objective: `Restriction`, `Variation`, `Pullback`, `Follower`, `Preconditioner`, `Matrix` and
   `Penalty`. To set hints to the solver from the data, unless a subclass has its own: `suggest`.
 - For a loss of features: `FeatureMap` and `LinearModel`. For a preconditioner: `kronecker_inverse`.
+- For weights that solve a linear programme: `Programme`, `ProgrammeTerm` and `ProgrammeAnswer`.
 - For a proof: `Enclosure` and `NotCoveredError`. For one with bounds of your own: `BranchAndBound`,
   `Findings` and `largest_rises`.
 - For a manifold: `Coordinates` and `Atlas`.
@@ -31,6 +32,7 @@ from mfldkit._interfaces.hints import suggest
 from mfldkit._interfaces.linear_model import LinearModel
 from mfldkit._interfaces.manifold import Coordinates
 from mfldkit._interfaces.penalty import Penalty
+from mfldkit._interfaces.programme import Programme, ProgrammeAnswer
 from mfldkit._interfaces.restriction import Preconditioner, Restriction
 from mfldkit._interfaces.statement import ProblemStatement
 from mfldkit._interfaces.variation import Follower, Pullback, Variation
@@ -75,6 +77,8 @@ __all__ = [
     "PointFunction",
     "Preconditioner",
     "ProblemStatement",
+    "Programme",
+    "ProgrammeAnswer",
     "Progress",
     "Pullback",
     "Restriction",

@@ -13,6 +13,7 @@ from mfldkit._derivatives.functions import PointFunction
 from mfldkit._enclosures.arrays import Enclosure
 from mfldkit._interfaces.feature_map import FeatureMap
 from mfldkit._interfaces.manifold import Manifold
+from mfldkit._interfaces.programme import Programme
 from mfldkit._interfaces.restriction import Restriction
 from mfldkit._interfaces.upper_bound import UpperBound
 from mfldkit._interfaces.variation import Pullback, Variation
@@ -279,16 +280,12 @@ class Objective:
         """
         return points, weights
 
-    def programme(
-        self, terms: Sequence[tuple[float, "Objective"]]
-    ) -> Callable[[Array, Array], tuple[Array, Array, "Objective"]] | None:
-        """Return a solver for Σ factor · term over probabilities, if the weights solve a linear programme.
+    def programme(self, terms: Sequence["Objective"], factors: Array, limits: Array) -> Programme | None:
+        """Return a solver over probabilities, if the best weights solve a linear programme.
 
-        The `terms` are those of a sum that are not integrals, and this objective is the first. The solver
-        takes k new points, and the prices of unit mass there, (k,). It returns the points and the weights,
-        (r, 1), of the best probability on all that it has been given, where points that nearly qualify have
-        weight 0, and a bound linear objective that lies below the sum. Without constraints, `solve` prefers
-        it to `stand_in`.
+        The t `terms` are all of a problem's that are not integrals, and this objective is the first. With
+        `factors` (1 + m, t), the first row's sum of them is to be least, and the others' within `limits`,
+        (m,). Without linear constraints, `solve` prefers this to `stand_in`.
         """
         return None
 

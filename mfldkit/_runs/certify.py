@@ -15,7 +15,8 @@ from mfldkit._interfaces.variation import Variation
 from mfldkit._model import registry
 from mfldkit._model.problem import Problem, checked_measure, checked_problem, presented, require_convex
 from mfldkit._result import Result
-from mfldkit._runs.run import Run, Settings, finish_for, result_of
+from mfldkit._runs.finishes import finish_for, result_of
+from mfldkit._runs.run import Run, Settings
 from mfldkit._runs.solve import warn_of_failed_checks
 from mfldkit._support.checks import Array, generator
 from mfldkit._support.deadline import checked_max_time, time_limit

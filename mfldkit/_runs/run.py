@@ -15,13 +15,9 @@ from mfldkit._dynamics.driver import Swarm
 from mfldkit._dynamics.exploration import FIRST_LEG, Explorer
 from mfldkit._dynamics.flows import flow_of
 from mfldkit._finish.atoms import Atoms
-from mfldkit._finish.columns import ColumnGeneration
-from mfldkit._finish.constraints import MethodOfMultipliers
-from mfldkit._finish.continuation import Continuation
 from mfldkit._finish.few import Budget, FewAtoms
-from mfldkit._finish.kinds import Kind, kind_of
-from mfldkit._finish.loop import Finish, Goal, SlidingFrankWolfe
-from mfldkit._finish.proof import obstacle
+from mfldkit._finish.kinds import kind_of
+from mfldkit._finish.loop import Finish, Goal
 from mfldkit._finish.rounds import RoundState
 from mfldkit._finish.start import start_without_exploring
 from mfldkit._finish.unbounded import require_bounded
@@ -30,6 +26,7 @@ from mfldkit._interfaces.objective import Objective
 from mfldkit._model.problem import Problem, all_constraints
 from mfldkit._result import History, Result
 from mfldkit._runs.checkpoint import Checkpoint, Options, described
+from mfldkit._runs.finishes import NOT_CONVEX, finish_for, result_of
 from mfldkit._runs.schema import Snapshot
 from mfldkit._support import deadline
 from mfldkit._support.checks import Array
@@ -38,7 +35,6 @@ from mfldkit._support.progress import progress_bar
 from mfldkit._support.rows import row_norms
 from mfldkit._support.threads import shared_passes
 
-_NOT_CONVEX = "the objective is not convex, so there is no bound"
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 # Shares of the time allowed, by which each stage must end. A step that has begun is seldom cut short, so
@@ -172,7 +168,7 @@ class Run:
         if budget is None or result.gap <= self.finish.goal.tol:
             return None
         atoms = f"{budget.n_atoms} equal atoms" if budget.equal_weights else f"at most {budget.n_atoms} atoms"
-        bound = "the bound is for any number" if self.finish.kind.objective.is_convex else _NOT_CONVEX
+        bound = "the bound is for any number" if self.finish.kind.objective.is_convex else NOT_CONVEX
         return f"the best measure found of {atoms}, which may not be the best there is; {bound}"
 
     def _explore(self) -> None:
@@ -346,48 +342,3 @@ class Run:
         if self.finish.state is not None:
             self._loosen_near_zero()
         self._earlier_seconds = snapshot.seconds
-
-
-def finish_for(problem: Problem, kind: Kind, goal: Goal) -> Finish[Any]:
-    """The finish that suits the problem, which is of that kind."""
-    rows, bounds = all_constraints(problem)
-    if rows is not None:
-        return MethodOfMultipliers(kind, goal, rows, bounds)
-    if bounds is None and kind.objective.stand_in(0) is None:
-        return SlidingFrankWolfe(kind, goal)
-    columns = ColumnGeneration(kind, goal)
-    return columns if bounds is None and columns.programme is not None else Continuation(kind, goal, bounds)
-
-
-def result_of(
-    finish: Finish[Any], atoms: Atoms, lower_bound: float, is_proven: bool, rows: list[list[float]]
-) -> Result:
-    """The `Result` of exactly these atoms, after its checks of itself."""
-    kind, goal = finish.kind, finish.goal
-    if kind.objective.is_convex or isinstance(finish, FewAtoms):
-        failures = finish.failed_checks(atoms, lower_bound)
-    else:
-        failures = (_NOT_CONVEX,)
-    if failures:
-        lower_bound = -math.inf
-    lower_bound = min(lower_bound, atoms.value)  # the checks leave only rounding above the value
-    gap = math.inf if failures else finish.gap(atoms, lower_bound)
-    is_proven = bool(is_proven and not failures)
-    is_estimated = not is_proven and lower_bound > -math.inf
-    return Result(
-        positions=atoms.points,
-        weights=kind.objective.from_channels(atoms.weights),
-        value=float(atoms.value),
-        background=kind.objective.restrict(atoms.points).background(atoms.weights),
-        lower_bound=float(lower_bound),
-        gap=float(gap),
-        gap_is_proven=is_proven,
-        gap_basis=kind.guide.evidence.basis if is_estimated else None,
-        proof_obstacle=obstacle() if is_estimated else None,
-        converged=bool(not failures and (gap <= goal.tol or atoms.value <= goal.target)),
-        history=History._from_rows(rows),
-        failed_checks=failures,
-        multipliers=finish.multipliers(),
-        violations=finish.violations(atoms),
-        least_favourable=finish.least_favourable(),
-    )

@@ -14,7 +14,7 @@ import mfldkit as mk
 from mfldkit import testing
 from mfldkit._finish.kinds import kind_of
 from mfldkit._finish.loop import Goal
-from mfldkit._runs.run import finish_for
+from mfldkit._runs.finishes import finish_for
 from mfldkit.interfaces import Restriction, Variation
 
 UNIT = mk.manifold("box", 0, 1)

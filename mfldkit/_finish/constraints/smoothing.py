@@ -160,18 +160,32 @@ class Smoothing:
         """
         if self.bounds is None:
             return
-        points, weights = smooth.atoms.points, smooth.atoms.weights
-        value = self._kind.atoms(points, weights).value
-        excess = self.bounds.excesses(points, weights).max()
-        is_hopeless = smooth.lower_bound > HOPELESS * max(abs(value), self._size_of_value)
-        is_below_least = (self.bounds.least_value or 0.0) > 0
+        atoms = smooth.atoms
+        is_binding = self._worst_weights(stage, atoms.points, atoms.weights)[-1] > 0
+        self.require_hope(atoms, smooth.lower_bound, is_binding, linear)
         breach = posed(Sum([(1.0, self._softened(stage)[1][-1])]))
-        if not (is_hopeless or is_below_least or (excess and _is_always_positive(breach, smooth.atoms, rng))):
+        if self.bounds.excesses(atoms.points, atoms.weights).any() and _is_always_positive(
+            breach, atoms, rng
+        ):
+            raise self._conflict(atoms, is_binding, linear)
+
+    def require_hope(
+        self, atoms: Atoms, lower_bound: float, is_binding: Array, linear: Sequence[int] = ()
+    ) -> None:
+        """The same, where that needs no search. `atoms` break the bounds, and those of the mask bind."""
+        if self.bounds is None:
             return
-        is_binding = self._worst_weights(stage, points, weights)[-1] > 0
+        value = self._kind.atoms(atoms.points, atoms.weights).value
+        is_hopeless = lower_bound > HOPELESS * max(abs(value), self._size_of_value)
+        if is_hopeless or (self.bounds.least_value or 0.0) > 0:
+            raise self._conflict(atoms, is_binding, linear)
+
+    def _conflict(self, nearest: Atoms, is_binding: Array, linear: Sequence[int]) -> InfeasibleError:
+        assert self.bounds is not None
+        excess = self.bounds.excesses(nearest.points, nearest.weights).max()
         conflicting = sorted([*linear, *self.bounds.indices[is_binding].tolist()])
         named = self.bounds.described(conflicting) + (" together" if len(conflicting) > 1 else "")
-        raise InfeasibleError(
+        return InfeasibleError(
             f"no {kind_of_measure(self._kind)} on this space meets {named}; "
             f"the nearest one found misses by {excess:.3g}",
             tuple(conflicting),

@@ -3,6 +3,7 @@
 A column is a point, with one target of each sample, to which all its mass goes. The rows ask that every
 target gets its demand. A row may be missed at a price, which keeps the potentials within a box around the
 last ones, so that they do not swing from one extreme to another. The box grows while they keep their course.
+A limit on some costs is one more row, whose multiplier is likewise kept within a factor of the last one.
 
 Sources: Altschuler and Boix-Adserà, "Wasserstein barycenters can be computed in polynomial time in fixed
 dimension", JMLR 22, 2021. Marsten, Hogan and Blankenship, "The Boxstep Method for Large-Scale Optimization",
@@ -10,103 +11,162 @@ Operations Research 23, 1975.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 import mfldkit as mk
-from mfldkit.interfaces import Array, Restriction
+from mfldkit.interfaces import Array, ProgrammeAnswer, Restriction
 from mfldkit_plugins.objectives.transport.costs import Cost
 from mfldkit_plugins.objectives.transport.exact import cheapest_amounts
-from mfldkit_plugins.objectives.transport.sinkhorn import ROUGH, Shipment, entropic_plan
+from mfldkit_plugins.objectives.transport.sinkhorn import MISPLACED, ROUGH, Shipment, entropic_plan
 from mfldkit_plugins.objectives.transport.transform import CostTransform
 
 _BOX = 0.03  # of the costs' spread
 _COLUMNS_PER_ROW = 6  # the dearest are dropped beyond that
 
 
-class BarycentreProgramme:
-    """The sum of the costs to some samples, each with its factor, its demands and its costs' spread."""
+class ExactTerm(NamedTuple):
+    """The cost to one sample."""
 
-    def __init__(self, manifold: mk.Manifold, terms: Sequence[tuple[float, Cost, Array, float]]) -> None:
+    cost: Cost
+    demands: Array
+    spread: float
+
+
+class BarycentreProgramme:
+    """Sums of the costs to some samples, with `factors` and `limits` as in `Objective.programme`.
+
+    Each cost counts at its *rate*: its factor in the objective, plus its factors in the limits times their
+    multipliers.
+    """
+
+    def __init__(
+        self, manifold: mk.Manifold, terms: Sequence[ExactTerm], factors: Array, limits: Array
+    ) -> None:
         self._manifold = manifold
         self._terms = terms
-        self._unit = sum(factor * spread for factor, _, _, spread in terms)
-        self._demands = np.concatenate([demands for _, _, demands, _ in terms])
-        self._ends = np.cumsum([0, *(len(demands) for _, _, demands, _ in terms)])
+        self._spreads = np.array([term.spread for term in terms])
+        self._factors = factors[0]
+        # Each limit is counted in the spread of its costs.
+        self._limit_units = factors[1:] @ self._spreads
+        self._limited = factors[1:] / self._limit_units[:, None]
+        self._limits = limits / self._limit_units
+        self._multipliers = np.zeros(len(limits))
+        self._worth = 1.0
+        self._demands = np.concatenate([term.demands for term in terms])
+        self._ends = np.cumsum([0, *(len(term.demands) for term in terms)])
         self._potentials = np.zeros(len(self._demands))
         self._box = _BOX
         self._changes = np.zeros(len(self._demands))
         self._points = np.zeros((0, *manifold.point_shape))
+        self._prices = np.zeros(0)
         self._targets = np.zeros((0, len(terms)), np.intp)
-        self._costs = np.zeros(0)
+        self._costs = np.zeros((0, len(terms)))
 
-    def __call__(self, points: Array, prices: Array) -> tuple[Array, Array, mk.Objective]:
-        if not len(self._costs):
+    def __call__(self, points: Array, prices: Array) -> ProgrammeAnswer:
+        if not len(self._prices):
+            self._worth = (prices.std() + self._factors @ self._spreads) or 1.0
+            self._multipliers[:] = self._worth
             self._potentials = self._first_potentials(points)
         self._add(points, prices)
-        weights = self._solve()
+        weights, slacks, is_settled = self._solve()
         distinct, owners = np.unique(self._points, axis=0, return_inverse=True)
         merged = np.bincount(owners.ravel(), weights)
 
-        excess = self._costs - self._potentials[self._targets].sum(axis=1)
-        self._keep(np.lexsort([excess, weights == 0])[: _COLUMNS_PER_ROW * len(self._demands)])
-        return distinct, merged[:, None] / merged.sum(), self._minorant()
+        self._keep(np.lexsort([self._excesses(), weights == 0])[: _COLUMNS_PER_ROW * len(self._demands)])
+        binding = np.where(slacks > 0, 0.0, self._multipliers / self._limit_units)
+        return ProgrammeAnswer(
+            distinct, merged[:, None] / merged.sum(), self._minorant(), binding, is_settled
+        )
+
+    @property
+    def _rates(self) -> Array:
+        return self._factors + self._multipliers @ self._limited
+
+    def _net_costs(self) -> Array:
+        """What each column costs each term beyond its target's potential, (columns, t)."""
+        return self._costs - self._potentials[self._targets]
+
+    def _excesses(self) -> Array:
+        return self._prices + self._net_costs() @ self._rates
+
+    def _levels(self) -> Array:
+        """Each term's mean potential, (t,)."""
+        return np.add.reduceat(self._demands * self._potentials, self._ends[:-1])
 
     def _minorant(self) -> mk.Objective:
-        """The linear objective that the potentials give."""
-        minorants = []
-        for index, (factor, cost, demands, _) in enumerate(self._terms):
-            own = self._potentials[self._ends[index] : self._ends[index + 1]] / factor
-            minorants.append(
-                factor * _Minorant(self._manifold, CostTransform(cost, own, 0.0, float(demands @ own)))
-            )
+        """The linear objective that the potentials and the multipliers give."""
+        levels = self._levels() - self._multipliers @ self._limits / self._rates.sum()
+        potentials = np.split(self._potentials, self._ends[1:-1])
+        minorants = [
+            rate * _Minorant(self._manifold, CostTransform(term.cost, own, 0.0, float(level)))
+            for term, rate, own, level in zip(self._terms, self._rates, potentials, levels, strict=True)
+        ]
         return sum(minorants[1:], start=minorants[0])
 
     def _first_potentials(self, points: Array) -> Array:
         """Those of blurred plans from equal masses on `points`."""
         masses = np.full(len(points), 1 / len(points))
         potentials = []
-        for factor, cost, demands, spread in self._terms:
-            shipment = Shipment(cost, points, masses, demands, _BOX * spread)
-            potentials.append(factor * entropic_plan(shipment, np.zeros(len(demands)), ROUGH).potentials)
+        for term in self._terms:
+            shipment = Shipment(term.cost, points, masses, term.demands, _BOX * term.spread)
+            potentials.append(entropic_plan(shipment, np.zeros(len(term.demands)), ROUGH).potentials)
         return np.concatenate(potentials)
 
     def _add(self, points: Array, prices: Array) -> None:
-        """Add each point's cheapest column. Of those with the same targets, only the cheapest stays."""
+        """Add each point's cheapest column. Of those that do the same for every row, the cheapest stays."""
         targets = np.empty((len(points), len(self._terms)), np.intp)
-        costs = prices.copy()
-        for index, (factor, cost, _, _) in enumerate(self._terms):
-            table = factor * cost.table(points)
+        costs = np.empty(targets.shape)
+        for index, term in enumerate(self._terms):
+            table = term.cost.table(points)
             nearest = (table - self._potentials[self._ends[index] : self._ends[index + 1]]).argmin(axis=1)
-            costs += table[np.arange(len(points)), nearest]
+            costs[:, index] = table[np.arange(len(points)), nearest]
             targets[:, index] = self._ends[index] + nearest
         self._points = np.concatenate([self._points, points])
+        self._prices = np.concatenate([self._prices, prices])
         self._targets = np.concatenate([self._targets, targets])
         self._costs = np.concatenate([self._costs, costs])
-        order = np.argsort(self._costs, kind="stable")
-        self._keep(order[np.unique(self._targets[order], axis=0, return_index=True)[1]])
+        order = np.argsort(self._excesses(), kind="stable")
+        entries = np.hstack([self._targets, self._costs @ self._limited.T])
+        self._keep(order[np.unique(entries[order], axis=0, return_index=True)[1]])
 
     def _keep(self, columns: Array) -> None:
         self._points = self._points[columns]
+        self._prices = self._prices[columns]
         self._targets = self._targets[columns]
         self._costs = self._costs[columns]
 
-    def _solve(self) -> Array:
-        """The columns' weights. The potentials move to the programme's."""
-        count, n_rows = len(self._costs), len(self._demands)
+    def _solve(self) -> tuple[Array, Array, bool]:
+        """The columns' weights, the limits' slacks, and whether each limit is just met. The duals move on."""
+        count, n_demands = len(self._prices), len(self._demands)
+        unit = self._rates @ self._spreads
         places = self._targets.ravel(), np.repeat(np.arange(count), len(self._terms))
-        deliveries = sparse.csr_array((np.ones(self._targets.size), places), (n_rows, count))
-        misses = sparse.eye_array(n_rows)
-        matrix = sparse.block_array([[deliveries, misses, -misses], [np.ones((1, count)), None, None]])
-        excess = self._costs - self._potentials[self._targets].sum(axis=1)
-        costs = np.append((excess - excess.min()) / self._unit, np.full(2 * n_rows, self._box))
-        amounts, changes = cheapest_amounts(costs, matrix, np.append(self._demands, 1.0))
-        earlier, self._changes = self._changes, changes[:-1]
-        self._potentials = self._potentials + self._unit * self._changes
+        deliveries = sparse.csr_array((np.ones(self._targets.size), places), (n_demands, count))
+        rows = sparse.vstack([deliveries, sparse.csr_array(self._limited @ self._net_costs().T)])
+        misses = sparse.eye_array(rows.shape[0])
+        matrix = sparse.block_array([[rows, misses, -misses], [np.ones((1, count)), None, None]])
+        # The aim is a little inside each limit, since plans misplace a trace of the mass.
+        wanted = np.concatenate(
+            [self._demands, self._limits - self._limited @ self._levels() - MISPLACED, [1.0]]
+        )
+
+        # A multiplier may halve or double, until the objective is lost beside it.
+        falls = self._multipliers / 2 / unit
+        rises = np.minimum(self._multipliers, self._worth / MISPLACED - self._multipliers).clip(0) / unit
+        boxes = np.full(n_demands, self._box)
+        excesses = self._excesses()
+        costs = np.concatenate([(excesses - excesses.min()) / unit, boxes, falls, boxes, rises])
+        amounts, duals = cheapest_amounts(costs, matrix, wanted)
+
+        earlier, self._changes = self._changes, duals[:n_demands]
+        self._multipliers -= unit * duals[n_demands:-1]
+        self._potentials = self._potentials + unit * self._changes / self._rates.repeat(np.diff(self._ends))
         is_heading_on = 2 * earlier @ self._changes > np.linalg.norm(earlier) * np.linalg.norm(self._changes)
         self._box = 2 * self._box if is_heading_on else max(self._box / 2, _BOX)
-        return amounts[:count]
+        slacks, overruns = amounts[count:].reshape(2, -1)[:, n_demands:]
+        return amounts[:count], slacks, not (slacks.any() or overruns.any())
 
 
 class _Minorant(mk.Objective):

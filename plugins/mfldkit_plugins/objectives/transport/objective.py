@@ -27,7 +27,7 @@ from mfldkit.interfaces import (
     suggest,
     warm_starts,
 )
-from mfldkit_plugins.objectives.transport.barycentre import BarycentreProgramme
+from mfldkit_plugins.objectives.transport.barycentre import BarycentreProgramme, ExactTerm
 from mfldkit_plugins.objectives.transport.costs import Cost, CostFunction
 from mfldkit_plugins.objectives.transport.exact import ExactPlan, exact_plan
 from mfldkit_plugins.objectives.transport.rough import rough_plan
@@ -167,13 +167,17 @@ class SampleTransport(mk.Objective):
         rough._is_rough = True
         return (rough,)
 
-    def programme(self, terms: Sequence[tuple[float, mk.Objective]]) -> BarycentreProgramme | None:
+    def programme(
+        self, terms: Sequence[mk.Objective], factors: Array, limits: Array
+    ) -> BarycentreProgramme | None:
         exact = [
-            (factor, term._cost, term._demands, term._spread)
-            for factor, term in terms
+            ExactTerm(term._cost, term._demands, term._spread)
+            for term in terms
             if isinstance(term, SampleTransport) and not term.epsilon
         ]
-        return BarycentreProgramme(self.manifold, exact) if len(exact) == len(terms) else None
+        return (
+            BarycentreProgramme(self.manifold, exact, factors, limits) if len(exact) == len(terms) else None
+        )
 
     def magnitude(self, value: float) -> float:
         """Plans misplace a trace of the mass, so a value below this floor has too few digits to judge by."""
