@@ -427,3 +427,23 @@ def test_differences_mend_the_points_where_the_complex_step_gives_nan():
         )
         _, slopes = jacobian(x)
     assert_allclose(slopes[:, 0, 0], [0, *(4 * x[1:] ** 4 * np.log(x[1:]))], rtol=1e-14)
+
+
+@pytest.mark.parametrize("count", [5, 3000], ids=["one block", "many"])
+@pytest.mark.parametrize("has_tie", [False, True])
+def test_a_relu_is_pulled_back_with_half_its_slope_at_a_tie(count, has_tie):
+    rng = np.random.default_rng(0)
+    rows, points = rng.standard_normal((400, 3)), rng.uniform(-1, 1, (count, 3))
+    points[0] *= not has_tie
+    calls = []
+
+    def relu(x):
+        calls.append(len(x))
+        return anp.maximum(anp.dot(x, rows.T), 0)
+
+    function = PointFunction("f", relu, mk.manifold("box", [-1] * 3, [1] * 3))
+    calls.clear()
+    values, pullback = function.with_pullback(points)
+    for cotangents in rng.standard_normal((2, *values.shape)):
+        assert_allclose(pullback(cotangents), (cotangents * np.heaviside(points @ rows.T, 0.5)) @ rows)
+    assert sum(calls) == count

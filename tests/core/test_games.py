@@ -154,3 +154,22 @@ def test_a_game_is_repeated_printed_and_stored(tmp_path):
 def test_bad_games_are_refused(payoff, options, error, text):
     with pytest.raises(error, match=text):
         mk.solve_game(payoff, LINE, LINE, **options)
+
+
+def test_a_game_with_atoms_on_the_seams_of_a_torus():
+    def wave(turns):
+        return anp.cos(2 * np.pi * turns)
+
+    def payoff(x, y):
+        across, along = x[:, :1], x[:, 1:]
+        nearness = anp.exp(wave(across - y[:, 0]) + wave(along - y[:, 1]))
+        return nearness * (1 + 0.3 * wave(across) + 0.2 * wave(along + 0.2))
+
+    torus = mk.manifold("torus", [1, 1])
+    game = mk.solve_game(payoff, torus, torus, prove=False, seed=0)
+    low, high = game.minimiser, game.maximiser
+    grid = np.indices((200, 200)).reshape(2, -1).T / 200
+    gain = (low.weights @ payoff(low.positions, grid)).max() - (
+        payoff(grid, high.positions) @ high.weights
+    ).min()
+    assert game.converged and gain < 1e-7

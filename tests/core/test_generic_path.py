@@ -41,14 +41,13 @@ def test_many_features_on_a_line_need_no_exploration_and_come_in_blocks():
     assert (mixture.features(grid) / result.integrate(mixture.features)).mean(axis=1).max() < 1 + 1e-6
 
 
-def test_confirming_an_optimum_of_many_features_takes_few_gradients():
+def test_confirming_an_optimum_on_a_line_takes_no_gradient_of_the_features():
     mixture = Mixture(4000)
     problem = mk.Problem(mixture, UNIT)
     optimum = mk.solve(problem, seed=0)
     mixture.traced.clear()
     assert mk.solve(problem, init=optimum, seed=1, prove=False).converged
-    # About 30 for each atom. Ascents that judge a peak's height by their starts alone take over 40.
-    assert 0 < sum(mixture.traced) < 36 * len(optimum.weights)
+    assert not mixture.traced  # a checked spline stands in for them
 
 
 @pytest.mark.parametrize(

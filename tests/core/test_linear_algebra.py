@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_equal
 from scipy import linalg, sparse
 from scipy.special import expit
 
-from mfldkit._linalg import banded, quadratic
+from mfldkit._linalg import banded, kronecker, quadratic
 from mfldkit._linalg.banded import Band
 from mfldkit._linalg.matrices import Downdated, correlations, diagonal_blocks, rescaled, with_blocks
 from mfldkit._linalg.quadratic import nonnegative_minimiser
@@ -397,3 +397,14 @@ def test_ridge_regression_meets_the_optimality_conditions(rng, loss_class, nonne
     unconstrained = -loss.gradient(masses[:, None] * f) / 0.01
     assert unconstrained.min() < 0
     assert_allclose(f, np.maximum(unconstrained, 0) if nonnegative else unconstrained, atol=1e-6)
+
+
+def test_the_kronecker_inverse_solves_each_axis_by_itself():
+    rng = np.random.default_rng(0)
+    factor, variances, stiffness = rng.standard_normal((6, 4)), np.array([0, 0.1, 30]), rng.uniform(1, 2, 6)
+    moment, right = factor @ factor.T, rng.standard_normal((6, 3))
+    solved = kronecker.kronecker_inverse(moment, variances, stiffness)(right)
+    damped = np.diag(kronecker._DAMPING * stiffness)
+    loosened = moment + kronecker._INDEPENDENCE * np.diag(moment.diagonal())
+    for axis, variance in enumerate(variances):
+        assert_allclose((variance * loosened + damped) @ solved[:, axis], right[:, axis])

@@ -195,3 +195,19 @@ def test_a_loss_that_is_straight_at_the_start_is_solved():
 
     for loss in (huber, pseudo_huber):
         assert mk.solve(mk.Problem(fit(loss=loss), UNIT, mk.TV(0.1)), seed=0).converged
+
+
+@pytest.mark.parametrize("factor", [0, -1])
+def test_a_wrong_first_variation_does_not_converge_on_no_atoms(factor):
+    class Wrong(mk.Objective):
+        least_value = 0.0
+
+        def value(self, points, weights):
+            return np.sum((weights @ bumps(points) - SIGNAL) ** 2) / 2
+
+        def first_variation(self, points, weights, at):
+            return factor * anp.dot(bumps(at), weights @ bumps(points) - SIGNAL)
+
+    with pytest.warns(mk.ConvergenceWarning):
+        result = mk.solve(mk.Problem(Wrong(), UNIT, mk.TV(0.1, nonnegative=True)), seed=0)
+    assert result.failed_checks and not result.converged

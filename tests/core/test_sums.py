@@ -221,3 +221,16 @@ def test_a_term_keeps_its_exact_hessian_beside_one_that_has_none():
     values = [variation.values(points + step) for step in (-1e-3, 0, 1e-3)]
     wanted = weights * np.diff(values, 2, axis=0)[0] / 1e-6
     assert_allclose(variation.hessian(points, weights, np.ones((2, 1, 1)))[:, 0], wanted, rtol=1e-4)
+
+
+def test_ascents_on_a_sum_of_networks_follow_its_own_gradient_on_raw_inputs(regression):
+    X, y = regression(200, 6)
+    X = X * np.geomspace(30, 0.3, 6) + 2
+    sphere = mk.manifold("sphere", 6)
+    first, second = (mk.objective("least_squares", X=X[part::2], y=y[part::2]) for part in (0, 1))
+    points = sphere.sample(np.random.default_rng(0), 5)
+    variation = (first + 3 * second).bind(sphere).restrict(points).variation(np.zeros((5, 1)))
+    _, followed = variation.follower(points, np.ones((5, 1)))(points, np.full(5, 1e-9), 0.0)
+    expected = -((X @ points.T > 0).T * y * np.tile([1, 3], 100)) @ X / 100
+    assert_allclose(followed, expected, rtol=1e-3, atol=1e-4)
+    assert np.linalg.eigvalsh(variation.step_shape(points)).min() > 0

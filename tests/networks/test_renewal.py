@@ -69,13 +69,18 @@ def test_the_fused_pass_and_the_preconditioner(kind, problem_of):
     assert_allclose(paired(one, precondition(*other)), paired(other, precondition(*one)))
 
 
-def test_a_target_is_met_before_any_search_and_then_gets_a_bound(regression, network, caplog):
+def test_a_target_is_met_with_no_search_and_certify_adds_a_bound(regression, network, caplog):
     problem = network(*regression(6000, 4), 1e-4)
     best = mk.solve(problem, tol=0.03, seed=1)
     with caplog.at_level(logging.DEBUG, "mfldkit"):
         result = mk.solve(problem, target=1.002 * best.value, tol=1e-9, seed=0)
-    assert result.stopped_by == "target" and len(messages(caplog, "search")) == 1
-    assert 0 < result.lower_bound <= best.value
+    assert result.stopped_by == "target" and not messages(caplog, "search")
+    assert (
+        result.lower_bound
+        == 0
+        < mk.certify(problem, result.positions, result.weights).lower_bound
+        <= best.value
+    )
     assert np.isfinite(result.history.beta).sum() < problem.objective.exploration_steps
 
 

@@ -200,3 +200,56 @@ def test_an_exact_barycentre_resumes_from_a_checkpoint(tmp_path):
 def test_bad_arguments_are_named(options, error, words):
     with pytest.raises(error, match=words):
         mk.Problem(mk.objective("transport", **{"sample": np.eye(2)} | options), SQUARE)
+
+
+LINE = mk.manifold("box", -4, 4)
+DRAWS = np.random.default_rng(3).uniform(-1, 1, (15, 1))
+MEAN = mk.Integral(lambda x: x[:, 0])
+
+
+def distance_to(sample):
+    return mk.objective("transport", sample=sample, epsilon=0)
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_the_least_mean_in_a_wasserstein_ball_is_that_of_a_shift(factor):
+    radius = 0.4
+    ball = factor * distance_to(DRAWS) <= factor * radius**2
+    result = mk.solve(mk.Problem(MEAN, LINE, constraints=[ball]), seed=0)
+    assert result.converged and result.lower_bound <= DRAWS.mean() - radius + 1e-9
+    assert result.value == pytest.approx(DRAWS.mean() - radius, rel=1e-5)
+    assert result.multipliers[0] == pytest.approx(-1 / (2 * radius * factor), rel=1e-2)
+
+
+def test_the_nearest_measure_in_a_ball_lies_on_the_geodesic():
+    problem = mk.Problem(distance_to(DRAWS + 2), LINE, constraints=[distance_to(DRAWS) <= 0.5**2])
+    result = mk.solve(problem, seed=0)
+    assert result.converged and result.value == pytest.approx(1.5**2, rel=1e-5)
+
+
+def test_a_ball_that_does_not_bind_has_no_multiplier():
+    result = mk.solve(mk.Problem(MEAN, LINE, constraints=[distance_to(DRAWS) <= 100]), seed=0)
+    assert result.converged and result.value == pytest.approx(-4) and result.multipliers[0] == 0
+
+
+@pytest.mark.parametrize("shifts", [[10], [0, 2]], ids=["outside the space", "disjoint"])
+def test_balls_that_hold_no_measure_are_named(shifts):
+    balls = [distance_to(DRAWS + shift) <= 0.1 for shift in shifts]
+    with pytest.raises(mk.InfeasibleError, match=r"constraints\[0\]"):
+        mk.solve(mk.Problem(MEAN, LINE, constraints=balls), seed=0)
+
+
+def test_an_entropic_ball_around_one_point():
+    # Every plan to one point is the product of its marginals, so the entropy adds nothing.
+    ball = mk.objective("transport", sample=[[1.0]], epsilon=0.1) <= 0.25
+    result = mk.solve(mk.Problem(MEAN, LINE, constraints=[ball]), seed=0)
+    assert result.converged and result.value == pytest.approx(0.5, rel=1e-6)
+
+
+def test_an_entropic_ball_is_filled():
+    term = mk.objective("transport", sample=DRAWS, epsilon=0.2)
+    result = mk.solve(mk.Problem(MEAN, LINE, constraints=[term <= 0.5]), seed=0)
+    assert result.converged
+    # The cost is the square of the means' distance, plus a part that no shift changes.
+    centred = mk.solve(mk.Problem(term, LINE), seed=0).value
+    assert result.value == pytest.approx(DRAWS.mean() - np.sqrt(0.5 - centred), rel=1e-5)
