@@ -65,10 +65,13 @@ class GivenUpError(_NotedError):
 def uncaught() -> Iterator[list[Exception]]:
     """Raise such an error again if a user's `except` caught it, since what follows is another function."""
     raised: list[Exception] = []
-    with setting(_raised, raised):
-        yield raised
-    if raised:
-        raise raised[0]
+    try:
+        with setting(_raised, raised):
+            yield raised
+        if raised:
+            raise raised[0]
+    finally:
+        raised.clear()  # an error's traceback holds this list, and with it every frame of the solve
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 
 import numpy as np
 
@@ -146,6 +147,20 @@ def pulled_through(pullback: Pullback, coefficients: Array, cotangents: Array) -
 def covering_of(features: FeatureMap) -> Covering | None:
     """The features' covering, which is made on first use."""
     return features._covering
+
+
+def lighten_after(owner: object, features: FeatureMap) -> None:
+    """Free the features' tables as soon as `owner` is gone.
+
+    An objective and its own bound method hold each other, and Python may take many solves to collect that.
+    """
+    reference = weakref.ref(features)
+
+    def lighten() -> None:
+        if (alive := reference()) is not None:
+            alive.__dict__ = alive.__getstate__()
+
+    weakref.finalize(owner, lighten)
 
 
 def expand(features: FeatureMap, points: Array) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mfldkit._interfaces.feature_map import lighten_after
 from mfldkit._interfaces.manifold import Manifold
 from mfldkit._interfaces.objective import IncompatibleError, Objective
 from mfldkit._interfaces.penalty import Penalty
@@ -102,6 +103,11 @@ class Problem(ProblemStatement):
             self._rows = ConstraintRows(self.constraints, self.objective, is_signed=self.penalty is not None)
         suit(self.objective, [self._rows.features] if self._rows else [])
         self._bounds = upper_bounds_of(self.constraints, self.objective, self.penalty)
+        for features in (
+            *self.objective.feature_maps(),
+            *(self._bounds.feature_maps() if self._bounds else ()),
+        ):
+            lighten_after(self, features)
 
     def __repr__(self) -> str:
         if self._several is not None:

@@ -1,5 +1,8 @@
 """What the solver learns of a user's own features, and the work that it saves by that."""
 
+import gc
+import tracemalloc
+
 import autograd.numpy as anp
 import numpy as np
 import pytest
@@ -84,3 +87,18 @@ def test_integrate_takes_functions_of_any_shape():
     assert_allclose(result.integrate(mk.Integral(lambda x: x ** np.arange(3))), [1, 0.575, 0.3775])
     with pytest.raises(ValueError, match="one row for each point"):
         result.integrate(lambda x: 1.0)
+
+
+@pytest.mark.parametrize("prove", [False, None], ids=["no proof", "a proof that is given up"])
+def test_a_loop_of_solves_holds_no_tables_for_the_collector(prove):
+    mixture = Mixture(20_000)
+    mk.solve(mk.Problem(mixture, UNIT), prove=prove, seed=0)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        mk.solve(mk.Problem(mixture, UNIT), prove=prove, seed=0)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < peak / 20

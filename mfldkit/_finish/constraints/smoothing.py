@@ -194,18 +194,18 @@ class Smoothing:
     def _softened(self, stage: Approximation) -> tuple[Objective, list[Envelope]]:
         """The whole objective with stand-ins for its pieces, and the softened envelopes among those."""
         envelopes: list[Envelope] = []
+        return self._smoothed(self._whole, stage, envelopes), envelopes
 
-        def smoothed(objective: Objective) -> Objective:
-            if isinstance(objective, Sum):
-                return Sum([(factor, smoothed(part)) for factor, part in objective.terms])
-            if not isinstance(objective, Envelope):
-                return closest_stand_in(objective, stage.level)
-            parts = [smoothed(part) for part in objective.parts]
-            centre = stage.centres[len(envelopes)] if stage.centres else None
-            envelopes.append(objective.softened(parts, stage.level, centre, self._units[len(envelopes)]))
-            return envelopes[-1]
-
-        return smoothed(self._whole), envelopes
+    def _smoothed(self, piece: Objective, stage: Approximation, envelopes: list[Envelope]) -> Objective:
+        """The stand-in for one piece. Its softened envelopes are appended to `envelopes`."""
+        if isinstance(piece, Sum):
+            return Sum([(factor, self._smoothed(part, stage, envelopes)) for factor, part in piece.terms])
+        if not isinstance(piece, Envelope):
+            return closest_stand_in(piece, stage.level)
+        parts = [self._smoothed(part, stage, envelopes) for part in piece.parts]
+        centre = stage.centres[len(envelopes)] if stage.centres else None
+        envelopes.append(piece.softened(parts, stage.level, centre, self._units[len(envelopes)]))
+        return envelopes[-1]
 
     def _worst_weights(self, stage: Approximation, points: Array, weights: Array) -> list[Array]:
         envelopes = self._softened(stage)[1] if self._envelopes else []
