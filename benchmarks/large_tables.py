@@ -47,7 +47,7 @@ def tuned_adam(X, y, lam, steps):
 
 
 def seconds_to(X, y, lam, goal, limit, seed):
-    """The whole call, with its last search; inf if it ends above `goal`."""
+    """The whole call; inf if it ends above `goal`."""
     began = time.perf_counter()
     result = mk.solve(relu_problem(X, y, lam), target=goal, tol=1e-9, max_time=limit, seed=seed)
     seconds = time.perf_counter() - began

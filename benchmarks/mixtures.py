@@ -76,7 +76,7 @@ def timed(method, *data, **options):
 
 
 def print_row(name, peer, own_time, their_time, excess):
-    ratio = own_time / their_time
+    ratio = their_time / own_time
     print(f"| {name} | {peer} | {own_time:.2f} s | {their_time:.2f} s | {ratio:.2f} | {excess:.0e} |")
 
 

@@ -114,7 +114,7 @@ def against_grid(name, objective, lower, upper, penalty, peer, count):
     )
     theirs, value = timed(lambda seed: peer(objective.features(grid)))
     excess = value - result.value
-    print(f"| {name} | {ours:.2f} s | {len(grid)} | {theirs:.2f} s | {ours / theirs:.2f} | {excess:.0e} |")
+    print(f"| {name} | {ours:.2f} s | {len(grid)} | {theirs:.2f} s | {theirs / ours:.2f} | {excess:.0e} |")
 
 
 def relu_both_ways():

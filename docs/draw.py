@@ -1,6 +1,6 @@
 """Run a page's code in docs/images, which redraws the pictures that it saves.
 
-python docs/draw.py tutorial gallery saving
+python docs/draw.py tutorial gallery dynamics particles
 """
 
 import contextlib
