@@ -9,6 +9,7 @@ import numpy as np
 from mfldkit._finish import renewal
 from mfldkit._finish.kinds import Kind
 from mfldkit._finish.lattice_start import start_on_landmarks
+from mfldkit._interfaces.sums import terms_in
 from mfldkit._support.checks import Array
 from mfldkit._support.logs import logger
 
@@ -18,7 +19,9 @@ def start_without_exploring(
 ) -> tuple[Array, Array | None] | None:
     """Positions, perhaps with weights, that replace an exploration from `starts`; None if there are none."""
     guide = kind.guide
-    if guide.has_many_data and renewal.can_renew(kind):
+    # On one minibatch a step about pays for itself, but a sum takes one from each of its terms.
+    n_minibatches = sum(bool(term.approximations()) for _, term in terms_in(kind.objective))
+    if (guide.has_many_data or n_minibatches > 1) and renewal.can_renew(kind):
         logger.debug("no exploration: renewals begin with a few random atoms")
         return starts[: renewal.FEWEST_NEWCOMERS], None
     if guide.spread_points is not None:
