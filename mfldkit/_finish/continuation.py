@@ -128,9 +128,8 @@ class Continuation(Finish[ContinuationState]):
         return self._smoothing.objective(dual).restrict(dual.points).variation(dual.weights)
 
     def failed_checks(self, atoms: Atoms, lower_bound: float) -> tuple[str, ...]:
-        return self._smoothing.failed_checks(self._first, atoms, self.goal.tol) or super().failed_checks(
-            atoms, lower_bound
-        )
+        faults = self._smoothing.failed_checks(self._first, atoms, lower_bound, self.goal.tol)
+        return faults or super().failed_checks(atoms, lower_bound)
 
     def multipliers(self) -> tuple[Array, ...]:
         dual = self._now.dual_point

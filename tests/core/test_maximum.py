@@ -208,3 +208,15 @@ def test_results_problems_and_checkpoints_are_stored(tmp_path):
 def test_bad_uses_are_refused(build, error, text):
     with pytest.raises(error, match=text):
         build()
+
+
+def test_a_broken_bound_comes_with_what_meeting_it_must_cost():
+    problem = mk.Problem(None, UNIT, mk.TV(1), constraints=[FIRST <= 0.1])
+    least = mk.solve(problem, seed=0).value
+    with pytest.warns(mk.ConvergenceWarning, match=f"violates .* a value of at least {least:.3g}"):
+        mk.certify(problem, [0.5], [1e-3])
+
+
+def test_a_limit_below_the_least_value_is_named_as_such():
+    with pytest.raises(mk.InfeasibleError, match="below its objective's least_value"):
+        solved(MEAN, UNIT, mk.TV(2), [FIRST <= -1])

@@ -102,7 +102,8 @@ class Records:
             return (f"rounding hides what {stated.described(drowned)} adds to the other rows; {ADVICE}",)
         slack = self._worth(state, violations + stated.roundings(*measure))
         smooth_kind = self._lagrangians.unconstrained(self._lagrangians.first)
-        return self._lagrangians.smoothing.failed_checks(smooth_kind, atoms, self._tol) or failed_checks(
+        faults = self._lagrangians.smoothing.failed_checks(smooth_kind, atoms, lower_bound, self._tol)
+        return faults or failed_checks(
             self._kind, smooth_kind, atoms, lower_bound - slack, self._tol, may_reweigh=False
         )
 

@@ -129,11 +129,16 @@ class Smoothing:
         terms = self.bounds.restrict(atoms.points).terms(atoms.weights)
         return self.bounds.for_user(np.maximum(terms, 0.0), linear)
 
-    def failed_checks(self, smooth_kind: Kind, atoms: Atoms, tol: float) -> tuple[str, ...]:
+    def failed_checks(
+        self, smooth_kind: Kind, atoms: Atoms, lower_bound: float, tol: float
+    ) -> tuple[str, ...]:
         """A broken bound, or a fault of the objective or a bounded one, such as that it is not convex."""
         if self.bounds is not None and (excesses := self.bounds.excesses(atoms.points, atoms.weights)).any():
             broken = self.bounds.described(self.bounds.indices[excesses > 0].tolist())
-            return (f"the measure violates {broken}, by up to {excesses.max():.3g}",)
+            fault = f"the measure violates {broken}, by up to {excesses.max():.3g}"
+            if lower_bound > atoms.value:
+                fault += f"; one that does not has a value of at least {lower_bound:.3g}, if there is any"
+            return (fault,)
         if not self.has_envelopes:
             return ()
         for part in [self._kind.objective, *(self.bounds.parts if self.bounds else ())]:
@@ -176,19 +181,21 @@ class Smoothing:
         if self.bounds is None:
             return
         value = self._kind.atoms(atoms.points, atoms.weights).value
-        is_hopeless = lower_bound > HOPELESS * max(abs(value), self._size_of_value)
-        if is_hopeless or (self.bounds.least_value or 0.0) > 0:
+        if (self.bounds.least_value or 0.0) > 0:
+            raise self._conflict(None, is_binding, linear)
+        if lower_bound > HOPELESS * max(abs(value), self._size_of_value):
             raise self._conflict(atoms, is_binding, linear)
 
-    def _conflict(self, nearest: Atoms, is_binding: Array, linear: Sequence[int]) -> InfeasibleError:
+    def _conflict(self, nearest: Atoms | None, is_binding: Array, linear: Sequence[int]) -> InfeasibleError:
         assert self.bounds is not None
-        excess = self.bounds.excesses(nearest.points, nearest.weights).max()
+        reason = "a limit is below its objective's least_value"
+        if nearest is not None:
+            excess = self.bounds.excesses(nearest.points, nearest.weights).max()
+            reason = f"the nearest one found misses by {excess:.3g}"
         conflicting = sorted([*linear, *self.bounds.indices[is_binding].tolist()])
         named = self.bounds.described(conflicting) + (" together" if len(conflicting) > 1 else "")
         return InfeasibleError(
-            f"no {kind_of_measure(self._kind)} on this space meets {named}; "
-            f"the nearest one found misses by {excess:.3g}",
-            tuple(conflicting),
+            f"no {kind_of_measure(self._kind)} on this space meets {named}; {reason}", tuple(conflicting)
         )
 
     def _softened(self, stage: Approximation) -> tuple[Objective, list[Envelope]]:
