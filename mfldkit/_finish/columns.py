@@ -16,6 +16,7 @@ from scipy.linalg import block_diag
 from mfldkit._finish import rounds
 from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.certificate import Certificate, certificate_for, thorough_certificate
+from mfldkit._finish.constraints.smoothing import UNCONFIRMED
 from mfldkit._finish.continuation import Continuation
 from mfldkit._finish.few.descent import Aim, descended
 from mfldkit._finish.kinds import Kind
@@ -117,11 +118,11 @@ class ColumnGeneration(Continuation):
         def is_enough(bound: float) -> bool:
             return self.kind.gap(self.best.atoms, bound) <= self.goal.tol
 
-        certificate = certificate_for(self._below, centre, centre, rng, -math.inf)
+        certificate = certificate_for(self._below, centre, centre, rng, UNCONFIRMED)
         if is_enough(certificate.lower_bound):
             # The score has a narrow peak beside each point that the programme nearly uses.
             everywhere = rounds.equally_weighted(self._below, pool)
-            certificate = certificate_for(self._below, everywhere, centre, rng, -math.inf)
+            certificate = certificate_for(self._below, everywhere, centre, rng, UNCONFIRMED)
         if is_enough(certificate.lower_bound):
             certificate = thorough_certificate(self._below, centre, rng, is_enough, certificate.violators)
         return certificate

@@ -19,7 +19,7 @@ from mfldkit._finish.atoms import Atoms
 from mfldkit._finish.kinds import Kind
 from mfldkit._finish.score import Score
 from mfldkit._finish.slide import slide
-from mfldkit._interfaces.manifold import Manifold
+from mfldkit._interfaces.manifold import Manifold, shortest_chords
 from mfldkit._interfaces.restriction import Restriction
 from mfldkit._linalg.matrices import Sparse, correlations, diagonal_blocks
 from mfldkit._support.checks import Array
@@ -143,13 +143,13 @@ def gathered(kind: Kind, points: Array, weights: Array) -> tuple[Array, Array]:
     is_member = groups == np.arange(n_groups)[:, None]
     totals = is_member @ weights
     leaders = points[is_member.argmax(axis=1)]
-    offsets = _chords(kind.manifold, leaders[groups], points)
+    offsets = shortest_chords(kind.manifold, leaders[groups], points)
     return kind.manifold.project(leaders + np.tensordot(is_member * weights.T / totals, offsets, 1)), totals
 
 
 def _centres_of_mass(manifold: Manifold, points: Array, others: Array, shares: Array) -> Array:
     """Where each pair of atoms merges, if the other one has that share of their mass."""
-    return manifold.project(points + row_scale(shares, _chords(manifold, points, others)))
+    return manifold.project(points + row_scale(shares, shortest_chords(manifold, points, others)))
 
 
 def similarities(restriction: Restriction, weights: Array, tolerance: float) -> tuple[Sparse, Array]:
@@ -222,13 +222,6 @@ def _graph(n_nodes: int, first: Array, second: Array, lengths: Array) -> sparse.
     """The edges from `first`, which is sorted, to `second`. SciPy takes far longer to convert other forms."""
     starts = np.searchsorted(first, np.arange(n_nodes + 1))
     return sparse.csr_array((lengths, second.astype(np.int32), starts.astype(np.int32)), (n_nodes, n_nodes))
-
-
-def _chords(manifold: Manifold, points: Array, others: Array) -> Array:
-    """From each point to its partner, the short way round each periodic axis."""
-    periods = manifold.axis_periods()
-    turns = np.round((others - points) / periods)
-    return others - points - turns * np.where(np.isfinite(periods), periods, 0.0)
 
 
 def _rounding(kind: Kind, atoms: Atoms) -> float:

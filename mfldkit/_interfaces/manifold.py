@@ -235,6 +235,13 @@ class Manifold(ABC):
         return None
 
 
+def shortest_chords(space: Manifold, points: Array, others: Array) -> Array:
+    """`others` less `points`, the shorter way round each periodic axis."""
+    periods = space.axis_periods()
+    chords = others - points
+    return chords - np.round(chords / periods) * np.where(np.isfinite(periods), periods, 0.0)
+
+
 def _above(space: Manifold, points: Array, tangents: Array) -> tuple[Array, Array]:
     """The points of `space` whose offsets from `points` project onto `tangents`, and which were found."""
     moved = points

@@ -13,7 +13,7 @@ import numpy as np
 from mfldkit._dynamics.gibbs.dual import normalised
 from mfldkit._dynamics.gibbs.energy import Energy
 from mfldkit._dynamics.gibbs.population import Population, annealed
-from mfldkit._interfaces.manifold import Manifold
+from mfldkit._interfaces.manifold import Manifold, shortest_chords
 from mfldkit._support.checks import Array
 from mfldkit._support.deadline import is_out_of_time
 from mfldkit._support.rows import row_dot, row_scale
@@ -111,7 +111,7 @@ class Funnel:
 
     def _quadratics(self, points: Array) -> tuple[Array, Array]:
         """Their values, (2, N), and their gradients, (2, N, *point_shape)."""
-        chords = _chords(self._manifold, self._centre, points)
+        chords = shortest_chords(self._manifold, self._centre, points)
         pulls = (chords.reshape(len(points), -1) @ self._bends).reshape(points.shape)
         squares = distances_from(self._manifold, self._centre, points) ** 2
         # This gradient only steers proposals, so it may suppose that each axis counts in its own scale.
@@ -121,16 +121,9 @@ class Funnel:
         return np.array([squares, row_dot(chords, pulls)]), 2 * np.array([outwards, pulls])
 
 
-def _chords(manifold: Manifold, centre: Array, points: Array) -> Array:
-    """`points` less `centre`, the shorter way round each periodic axis."""
-    periods = manifold.axis_periods()
-    chords = points - centre
-    return chords - np.where(periods < np.inf, periods * np.round(chords / periods), 0)
-
-
 def _has_aliases(manifold: Manifold, centre: Array, rng: np.random.Generator) -> bool:
     """Whether unlike coordinates can stand for one point, as bases do for a subspace. Chords then mislead."""
     points = manifold.sample(rng, FEWEST_ISLANDERS)
-    chords = _chords(manifold, centre, points)
+    chords = shortest_chords(manifold, centre, points)
     is_far_off = manifold.inner(points, chords, chords) > (2 * distances_from(manifold, centre, points)) ** 2
     return manifold.is_compact and bool(is_far_off.any())

@@ -71,12 +71,13 @@ class BarycentreProgramme:
             self._multipliers[:] = self._worth
             self._potentials = self._first_potentials(points)
         self._add(points, prices)
-        weights, slacks, is_settled = self._solve()
+        weights, slacks, overruns = self._solve()
         distinct, owners = np.unique(self._points, axis=0, return_inverse=True)
         merged = np.bincount(owners.ravel(), weights)
 
         self._keep(np.lexsort([self._excesses(), weights == 0])[: _COLUMNS_PER_ROW * len(self._demands)])
         binding = np.where(slacks > 0, 0.0, self._multipliers / self._limit_units)
+        is_settled = not (slacks.any() or overruns.any())
         return ProgrammeAnswer(
             distinct, merged[:, None] / merged.sum(), self._minorant(), binding, is_settled
         )
@@ -138,35 +139,49 @@ class BarycentreProgramme:
         self._targets = self._targets[columns]
         self._costs = self._costs[columns]
 
-    def _solve(self) -> tuple[Array, Array, bool]:
-        """The columns' weights, the limits' slacks, and whether each limit is just met. The duals move on."""
-        count, n_demands = len(self._prices), len(self._demands)
+    def _solve(self) -> tuple[Array, Array, Array]:
+        """The columns' weights, and by how much they stay below and go over each limit. The duals move on."""
         unit = self._rates @ self._spreads
+        excesses = self._excesses()
+        costs = np.append((excesses - excesses.min()) / unit, self._prices_of_misses(unit))
+        amounts, duals = cheapest_amounts(costs, *self._equations())
+        self._move_duals(duals[:-1], unit)
+        weights, misses = np.split(amounts, [len(excesses)])
+        slacks, overruns = misses.reshape(2, -1)[:, len(self._demands) :]
+        return weights, slacks, overruns
+
+    def _equations(self) -> tuple[sparse.sparray, Array]:
+        """The matrix and the right side, with a row for each target, for each limit, and for the mass.
+
+        The unknowns are the columns' weights, then each row's shortfall, and then its surplus. Costs count
+        net of the potentials, so the duals are changes to the present ones.
+        """
+        count = len(self._prices)
         places = self._targets.ravel(), np.repeat(np.arange(count), len(self._terms))
-        deliveries = sparse.csr_array((np.ones(self._targets.size), places), (n_demands, count))
+        deliveries = sparse.csr_array((np.ones(self._targets.size), places), (len(self._demands), count))
         rows = sparse.vstack([deliveries, sparse.csr_array(self._limited @ self._net_costs().T)])
         misses = sparse.eye_array(rows.shape[0])
         matrix = sparse.block_array([[rows, misses, -misses], [np.ones((1, count)), None, None]])
         # The aim is a little inside each limit, since plans misplace a trace of the mass.
-        wanted = np.concatenate(
-            [self._demands, self._limits - self._limited @ self._levels() - MISPLACED, [1.0]]
-        )
+        net_limits = self._limits - self._limited @ self._levels() - MISPLACED
+        return matrix, np.concatenate([self._demands, net_limits, [1.0]])
 
+    def _prices_of_misses(self, unit: float) -> Array:
+        """Those of the shortfalls and then of the surpluses. Each is as far as its row's dual may move."""
+        boxes = np.full(len(self._demands), self._box)
         # A multiplier may halve or double, until the objective is lost beside it.
         falls = self._multipliers / 2 / unit
         rises = np.minimum(self._multipliers, self._worth / MISPLACED - self._multipliers).clip(0) / unit
-        boxes = np.full(n_demands, self._box)
-        excesses = self._excesses()
-        costs = np.concatenate([(excesses - excesses.min()) / unit, boxes, falls, boxes, rises])
-        amounts, duals = cheapest_amounts(costs, matrix, wanted)
+        return np.concatenate([boxes, falls, boxes, rises])
 
-        earlier, self._changes = self._changes, duals[:n_demands]
-        self._multipliers -= unit * duals[n_demands:-1]
+    def _move_duals(self, duals: Array, unit: float) -> None:
+        """Change the potentials and the multipliers by `duals`, and resize the box."""
+        earlier = self._changes
+        self._changes, by_limit = np.split(duals, [len(self._demands)])
+        self._multipliers -= unit * by_limit
         self._potentials = self._potentials + unit * self._changes / self._rates.repeat(np.diff(self._ends))
         is_heading_on = 2 * earlier @ self._changes > np.linalg.norm(earlier) * np.linalg.norm(self._changes)
         self._box = 2 * self._box if is_heading_on else max(self._box / 2, _BOX)
-        slacks, overruns = amounts[count:].reshape(2, -1)[:, n_demands:]
-        return amounts[:count], slacks, not (slacks.any() or overruns.any())
 
 
 class _Minorant(mk.Objective):
